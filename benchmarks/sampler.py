@@ -32,16 +32,20 @@ def median_seconds(sample, buffer, batches):
     return statistics.median(times)
 
 
-def typicas_seconds(batches, *, tuned=True):
+def typical_sampling(buffer, *, tuned=True):
     """All of a step's sampling, with σ, λ and δ on: staging, statistics, the band and the draw."""
-    buffer = batches[0].clone()
-    kernels = choose_kernels(buffer.device, torch.float32, tuned=tuned, quantize=False)
+    kernels = choose_kernels(buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1)
     notable = NotableTokens.within(buffer.shape[1], [2], range(17), 0)
-    sampler = Sampler(kernels, buffer, notable, max_rows=len(buffer), replay=True)
+    sampler = Sampler(kernels, buffer, notable, max_rows=len(buffer))
     states = [
         SamplingState(SamplingParams(**EXTENDED), array("i", [0]), 1, seed) for seed in range(len(buffer))
     ]
-    return median_seconds(lambda: sampler.sample(states), buffer, batches)
+    return lambda: sampler.sample(states)
+
+
+def typicas_seconds(batches):
+    buffer = batches[0].clone()
+    return median_seconds(typical_sampling(buffer), buffer, batches)
 
 
 def transformers_seconds(batches):

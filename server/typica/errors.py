@@ -15,3 +15,10 @@ class RequestError(TypicaError):
         self.param = param
         self.code = code
         self.status = status
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough for one line of ours. Wrappers give way to their cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

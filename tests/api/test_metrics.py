@@ -76,6 +76,7 @@ def test_deployment_files_name_only_metrics_that_exist(server, file):
 def test_the_docs_list_every_metric(server):
     ours = {sample.name for sample in samples(server) if sample.name.startswith("typica_")}
     names = {re.sub("_(bucket|count|sum)$", "", name) for name in ours if not name.endswith("_created")}
+    names.add("typica_fallback")  # it has a value only when something has fallen back
     assert set(re.findall(r"`(typica_\w+)", (ROOT / "docs/operations.md").read_text())) == names
 
 

@@ -17,7 +17,9 @@ CONTEXT = 256
 
 
 def decoder_of(model, kernels):
-    return build_decoder(copy.deepcopy(model).to(kernels.device, kernels.dtype), kernels, CONTEXT)
+    decoder = build_decoder(copy.deepcopy(model).to(kernels.device, kernels.dtype), kernels, CONTEXT)
+    decoder.verify()
+    return decoder
 
 
 def new_engine(decoder, tokenizer=None, *, blocks=64, sequences=16, tokens=256, replay=False, overlap=False):
@@ -25,7 +27,9 @@ def new_engine(decoder, tokenizer=None, *, blocks=64, sequences=16, tokens=256, 
     vocabulary = Vocabulary(tokenizer)
     notable = NotableTokens.within(decoder.vocab_size, [tokenizer.eos_token_id], vocabulary.special_ids, 0)
     capacity = Capacity(blocks, min(CONTEXT, 32 * blocks), sequences, max(tokens, sequences))
-    return Engine(decoder, vocabulary, notable, capacity, replay=replay, overlap=overlap)
+    engine = Engine(decoder, vocabulary, notable, capacity, replay=replay, overlap=overlap)
+    engine.capture_graphs()
+    return engine
 
 
 def request(id, prompt, max_tokens=8, n=1, seed=0, **fields):

@@ -20,12 +20,12 @@ MODEL = random_model(tiny_config("llama"))
 
 
 class PaddingKernels(CpuKernels):
-    """Pads its replayed steps to a few sizes, and replays decoding only, as a GPU does."""
+    """Pads its replayed steps to a few sizes, and captures them at start-up, as a GPU does."""
 
-    capture_is_cheap = False
+    replays = "graphs"
 
     def replay_size(self, rows):
-        return next(size for size in (1, 4, 8, 16, 64) if size >= rows)
+        return next(size for size in (1, 4, 8, 16, 64, 512) if size >= rows)
 
 
 def grammar_of(pattern):
@@ -156,6 +156,13 @@ def test_a_reply_may_fill_the_whole_cache(decoder):
         new_engine(decoder, blocks=2, overlap=True), [request(i, [i], 999, ignore_eos=True) for i in range(3)]
     )
     assert [(len(reply.tokens), reply.finished.reason) for reply in replies.values()] == [(63, "length")] * 3
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": 0, "prompt_scores": Wanted()}, {"n": 3}])
+def test_a_prompt_may_fill_the_whole_cache(decoder, overlap, fields):
+    replies = run(new_engine(decoder, blocks=2, overlap=overlap), [request(0, range(64), **fields)])
+    assert {(reply.text, reply.finished.reason) for reply in replies.values()} == {("", "length")}
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -8,9 +8,12 @@ from tests.engine.driving import new_engine, request, run
 from tests.models import tiny_config
 from typica.engine.config import EngineConfig
 from typica.engine.loop import Capacity
-from typica.engine.startup import run_largest_steps, start_engine
+from typica.engine.startup import start_engine
+from typica.engine.trials import run_largest_steps
 from typica.errors import TypicaError
+from typica.kernels.cpu.backend import CpuKernels
 from typica.kernels.devices import choose_dtype
+from typica.model.checkpoint import load_config, load_model
 from typica.model.runner import Runner
 from typica.text.tokenizer import load_tokenizer
 
@@ -65,6 +68,23 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(tiny_folder):
     assert start(tiny_folder, kv_cache_gb=2**-12).capacity.context == 320
     with pytest.raises(TypicaError, match="only 320 tokens: raise --kv-cache-gb"):
         start(tiny_folder, kv_cache_gb=2**-12, max_model_len=1000)
+
+
+def test_loading_takes_no_kernels_from_the_hub(tiny_folder):
+    name = str(tiny_folder)
+    assert not load_model(
+        name, load_config(name), torch.device("cpu"), torch.float32, dummy=False
+    ).use_kernels
+
+
+def test_a_wrong_cpu_kernel_leaves_everything_to_plain_torch(tiny_folder, monkeypatch):
+    expected = run(start(tiny_folder), [request(0, [1, 2])])[0, 0].tokens
+    monkeypatch.setattr(CpuKernels, "draw", lambda *_: None)
+    engine = start(tiny_folder)
+    assert run(engine, [request(0, [1, 2])])[0, 0].tokens == expected
+    assert engine.kernels.name == "reference" and "`draw` disagrees" in engine.fallbacks["attend"]
+    with pytest.raises(TypicaError, match=r"`draw` disagrees.*without --quantization"):
+        start(tiny_folder, quantization="int8")
 
 
 @pytest.mark.parametrize("checkpoint", [torch.float32, torch.float16, None])

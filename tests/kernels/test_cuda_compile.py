@@ -18,12 +18,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from typica.kernels.operands import Attention, Band, Batch, Linear, Norm
+from typica.kernels.operands import Attention, Band, Batch, Linear, Norm, Penalties
 
 pytestmark = pytest.mark.cuda
 
-SHARED_MEMORY = 99 * 1024  # what a program may have on consumer cards; data-centre cards allow more
-SPILLED_BYTES = 64  # a thread's; prefill attention on sm_80 is a few registers short
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # what a program may have, by compute capability
+SPILLED_BYTES = 64  # a thread's
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,9 @@ def run_model(kernels, model, tokens, sequences, table_width):
 def run_sampler(kernels, vocab, rows):
     logits, each = empty(rows, vocab), unaligned(rows)
     stats = kernels.row_stats(logits)
+    kernels.row_stats(logits, counts=True)
+    places = [unaligned(rows, dtype=torch.int32)] * 2
+    kernels.penalise(logits, Penalties(*places, *[each] * 4, empty(4, vocab), empty(4, vocab)))
     kernels.keep_allowed(logits, unaligned(rows, math.ceil(vocab / 32), dtype=torch.int32))
     kernels.keep_between(logits, each, each)
     kernels.keep_band(logits, Band(stats.peak, each))
@@ -119,7 +122,7 @@ def compile_everything(capability):
 
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_only, kernel, grid)
     for name, model in MODELS.items():
-        kernels = CudaKernels(torch.device("meta"), model.dtype)
+        kernels = CudaKernels(torch.device("meta"), model.dtype, max_sequences=256)
         steps = [(40, 2, 3), (2, 2, 300), (1, 1, 1), (64, 64, 4096), (7, 7, 33), (2048, 1, 64), (99, 17, 500)]
         for index, (tokens, sequences, table_width) in enumerate(steps):
             late = index >= 2
@@ -135,13 +138,25 @@ def resources(binary):
     cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"kernel": binary.name, "shared": binary.metadata.shared, "registers": registers, "stack": stack}
+    buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16", binary.asm["ttgir"])
+    return {
+        "kernel": binary.name,
+        "shared": binary.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "key_buffers": min(map(int, buffers), default=0),
+    }
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
-def compiled(request):
+@pytest.fixture(scope="module", params=SHARED_KB, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(capability):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, __file__, str(request.param)]
+    command = [sys.executable, __file__, str(capability)]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -153,8 +168,15 @@ def test_every_kernel_compiles(compiled):
     assert {record["kernel"] for record in compiled} == launched
 
 
-def test_shared_memory_fits_a_consumer_card(compiled):
-    assert [record for record in compiled if record["shared"] > SHARED_MEMORY] == []
+def test_shared_memory_fits_the_card(compiled, capability):
+    assert [record for record in compiled if record["shared"] > SHARED_KB[capability] * 1024] == []
+
+
+def test_attention_loads_one_tile_of_keys_and_values_while_it_works_on_another(compiled):
+    llama = [
+        record for record in compiled if (record["model"], record["kernel"]) == ("Llama-3.1-8B", "_attend")
+    ]
+    assert [record["key_buffers"] >= 2 for record in llama] == [True, True]
 
 
 def test_no_kernel_spills_more_than_a_few_registers(compiled):

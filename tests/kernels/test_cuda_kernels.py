@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.conftest import make_kernels
-from typica.kernels.check import Comparison
+from typica.kernels.comparison import Comparison
 from typica.kernels.noise import gumbel_noise
 from typica.kernels.operands import BLOCK_SIZE, Attention, Band, Batch, KVCache
 from typica.kernels.reference import Kernels
@@ -74,7 +74,7 @@ def test_masses_are_exact_on_awkward_rows(cuda, awkward_rows, mass, shift):
 
 def test_a_row_is_sampled_alike_alone_and_in_a_crowd(cuda, awkward_rows):
     def sample(logits):
-        stats = cuda.row_stats(logits)
+        stats = cuda.row_stats(logits, counts=True)
         band = Band(stats.mean, torch.full_like(stats.mean, 0.35), stats.log_total)
         return torch.cat([torch.stack(list(stats), dim=1), banded(cuda, logits, band)], dim=1)
 
@@ -101,6 +101,13 @@ def test_attention_finds_its_sequence_among_hundreds(cuda):
 
 def test_a_part_of_the_context_may_lie_outside_a_tokens_window(cuda):
     Comparison(cuda).attention(Attention(1, 1, 16, 1, window=130), steps=[[250], [16]])
+
+
+def test_one_long_context_is_split_beside_many_short_ones(cuda):
+    """Twice over, since the counters of finished parts must be left at zero."""
+    crowd = [1] * 140
+    steps = [[1100, 700, *crowd], [1, 9, *crowd], [1, 1, *crowd], [20, 1, *crowd]]
+    Comparison(cuda).attention(Attention(2, 1, 16, 1), steps)
 
 
 def test_attention_with_a_group_wider_than_a_tile(cuda):

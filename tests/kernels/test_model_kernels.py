@@ -1,12 +1,14 @@
 """The same cases for every tuned form of the model's primitives."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from typica.errors import TypicaError
-from typica.kernels.check import Comparison, check_kernels
+from typica.kernels.check import check_kernels, small_workload
+from typica.kernels.comparison import Comparison
 from typica.kernels.operands import Attention, Linear, Norm
-from typica.kernels.reference import Kernels
+from typica.kernels.reference import PRIMITIVES, Kernels
 
 NORM = Norm(torch.ones(1), 1e-6)  # the comparison fills in random tables of the right size
 
@@ -17,7 +19,9 @@ def rotary(size):
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 64), (5, 40), (33, 576)])
 def test_lookups(tuned, rows, width):
-    Comparison(tuned).lookups(rows, width)
+    table = torch.randn(2 * rows, width).to(tuned.device, tuned.dtype)
+    Comparison(tuned).embed(table, rows)
+    Comparison(tuned).select(table, rows)
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -31,12 +35,15 @@ def test_norm(tuned, rows, width, layer_norm):
 )
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 64), (7, 40, 52), (29, 576, 960)])
 def test_linear(tuned, rows, inputs, outputs, activation, gated):
-    Comparison(tuned).linear(rows, inputs, outputs, activation, gated)
+    comparison = Comparison(tuned)
+    linear = replace(comparison.random_linear(inputs, outputs), activation=activation, gated=gated)
+    comparison.linear(linear, rows)
 
 
 @pytest.mark.parametrize("soft_cap", [0.0, 1.5])
 def test_logits_keep_float32_precision(tuned, soft_cap):
-    Comparison(tuned).logits(rows=3, inputs=64, outputs=1001, soft_cap=soft_cap)
+    comparison = Comparison(tuned)
+    comparison.logits(comparison.random_linear(inputs=64, outputs=1001), soft_cap, rows=3)
 
 
 LAYERS = {
@@ -67,7 +74,7 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
 
     norm, head = Norm(random(64), 1e-6), tuned.pack(Linear(random(100, 64).to(tuned.dtype)))
     x, out, expected = random(2, 64), random(2, 100), random(2, 100)
-    replay = tuned.capture(lambda: tuned.logits(tuned.norm(x, norm), head, 0.0, out), only_kernels=True)
+    replay = tuned.capture(lambda: tuned.logits(tuned.norm(x, norm), head, 0.0, out))
     for _ in range(2):
         x.normal_()
         tuned.logits(tuned.norm(x, norm), head, 0.0, expected)
@@ -76,13 +83,29 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
 
 
 def test_the_start_up_check_passes(tuned):
-    check_kernels(tuned, LAYERS["grouped"])
+    assert check_kernels(tuned, small_workload(tuned)) == {}
 
 
-def test_the_start_up_check_names_a_wrong_kernel_and_the_way_out():
+@pytest.mark.parametrize("primitive", PRIMITIVES)
+def test_the_start_up_check_names_each_primitive_that_does_nothing_or_raises(primitive):
+    def fail(*_, **__):
+        raise OSError("no ptxas\nmore")
+
+    kernels = Kernels(torch.device("cpu"), torch.float32)
+    setattr(kernels, primitive, fail)
+    assert check_kernels(kernels, small_workload(kernels)) == {
+        primitive: f"The reference kernel for `{primitive}` does not compile or run (no ptxas)."
+    }
+    setattr(kernels, primitive, lambda *_, **__: None)
+    assert list(check_kernels(kernels, small_workload(kernels))) == [primitive]
+    kernels.use_plain_form(primitive)
+    assert check_kernels(kernels, small_workload(kernels)) == {}
+
+
+def test_the_start_up_check_notices_an_error_of_one_percent():
     class Wrong(Kernels):
         def attend(self, *operands):
             return super().attend(*operands) * 1.01
 
-    with pytest.raises(TypicaError, match=r"`attend` disagrees.*--kernels reference"):
-        check_kernels(Wrong(torch.device("cpu"), torch.float32), LAYERS["grouped"])
+    kernels = Wrong(torch.device("cpu"), torch.float32)
+    assert "`attend` disagrees" in check_kernels(kernels, small_workload(kernels))["attend"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from typica.kernels.check import Comparison
+from typica.kernels.comparison import Comparison
 from typica.kernels.operands import NO_TOKEN, Band
 
 
@@ -21,7 +21,8 @@ def draw(kernels, logits, temperature, seed=0):
 
 @pytest.mark.parametrize(("rows", "vocab_size"), [(1, 11), (5, 1000), (2, 50257)])
 def test_agreement_with_the_reference(kernels, rows, vocab_size):
-    Comparison(kernels).sampling(rows, vocab_size)
+    for check in Comparison(kernels).sampling_checks:
+        check(rows, vocab_size)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])

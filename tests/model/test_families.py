@@ -1,5 +1,7 @@
 """Logits against transformers' own modules, on a tiny random model of each family."""
 
+from array import array
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -9,16 +11,19 @@ from tests.engine.driving import CONTEXT, decoder_of
 from tests.models import FUSED, STOCK, random_model, tiny_config
 from typica.errors import TypicaError
 from typica.model.decoder import FusedDecoder
-from typica.model.runner import Piece, Runner
+from typica.model.inputs import Piece
+from typica.model.runner import Runner
 
 TOKENS = torch.randint(250, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def logits_in_chunks(decoder):
     runner = Runner(decoder, blocks=8, context=CONTEXT, max_sequences=2, max_tokens=64, replay=True)
+    if decoder.kernels.device.type == "cuda":
+        runner.capture_graphs()
     logits = []
     for start, end in [(0, 37), (37, 87), (87, 88), (88, 89), (89, 90)]:
-        runner.run([Piece(TOKENS[start:end], start, [5, 2, 7])], list(range(end - start)), None)
+        runner.run([Piece(TOKENS[start:end], start, array("i", [5, 2, 7]))], list(range(end - start)), None)
         logits.append(runner.logits[: end - start].clone())
     return torch.cat(logits).cpu()
 

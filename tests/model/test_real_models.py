@@ -1,5 +1,7 @@
 """Real checkpoints against transformers."""
 
+from array import array
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -11,7 +13,8 @@ from tests.oracle import deviations, typical_set
 from tests.text.dropout_fixtures import ENGLISH
 from typica.engine.startup import build_decoder
 from typica.kernels.cpu.backend import CpuKernels
-from typica.model.runner import Piece, Runner
+from typica.model.inputs import Piece
+from typica.model.runner import Runner
 from typica.sampling.scores import Wanted
 
 
@@ -31,7 +34,7 @@ class Real:
     def our_logits(self, kernels):
         decoder = build_decoder(self.load(kernels.dtype), kernels, CONTEXT)
         runner = Runner(decoder, blocks=8, context=CONTEXT, max_sequences=1, max_tokens=200, replay=False)
-        runner.run([Piece(self.ids, 0, range(1, 8))], list(range(200)), None)
+        runner.run([Piece(self.ids, 0, array("i", range(1, 8)))], list(range(200)), None)
         return runner.logits
 
 

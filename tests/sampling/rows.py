@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from typica.sampling.params import SamplingParams
+from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.sampler import Sampler
 from typica.sampling.state import NotableTokens, SamplingState
 
@@ -15,7 +16,7 @@ def state(prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), **fields):
         SamplingParams(**fields),
         array("i", [*prompt, *reply]),
         prompt_length=len(prompt),
-        seed=seed,
+        stream=stream_of(seed, 0, prompt_digest(array("i", prompt))),
         end_ids=frozenset(end_ids),
         dry_breakers=frozenset(breakers),
     )
@@ -25,11 +26,10 @@ def sample(kernels, logits, states, special=(), newline=None):
     """The logits that each row was drawn from, and the tokens. By default the last token is the newline."""
     logits = torch.tensor(np.array(logits), dtype=torch.float32, device=kernels.device)
     rows, vocab_size = logits.shape
-    padded = torch.cat([logits, logits.new_zeros(kernels.replay_size(rows) - rows, vocab_size)])
     notable = NotableTokens(frozenset(), frozenset(special), vocab_size - 1 if newline is None else newline)
-    sampler = Sampler(kernels, padded, notable, max_rows=rows, replay=True)
+    sampler = Sampler(kernels, logits, notable, max_rows=rows)
     sampler.sample(states)
-    return padded[:rows].cpu().numpy(), sampler.drawn[:rows].tolist()
+    return logits.cpu().numpy(), sampler.drawn.tolist()
 
 
 def kept(kernels, logits, **fields):

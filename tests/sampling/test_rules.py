@@ -1,9 +1,12 @@
 """Every other sampler, against a plain statement of its rule."""
 
 import math
+import random
+from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
@@ -12,6 +15,8 @@ from tests.conftest import make_kernels
 from tests.oracle import typical_set
 from tests.sampling.rows import kept, sample, softmax, state
 from typica.sampling.dry import dry
+from typica.sampling.sampler import Sampler
+from typica.sampling.state import NotableTokens
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, (4, 300)).astype(np.float32)
 LOGITS[:, ::7] = LOGITS[:, -1:] = -np.inf
@@ -117,8 +122,8 @@ def test_dynamic_temperature_follows_the_entropy(kernels, last):
     }
 
     def tokens(fields):
-        states = [state(seed=seed, top_k=40, temperature_last=last, **fields) for seed in range(12)]
-        return sample(kernels, [logits] * 12, states)[1]
+        states = [state(seed=seed, top_k=40, temperature_last=last, **fields) for seed in range(36)]
+        return sample(kernels, [logits] * 36, states)[1]
 
     assert tokens(dynamic) == tokens({"temperature": temperature}) != tokens({"temperature": temperature / 2})
 
@@ -137,6 +142,48 @@ def test_the_repetition_penalty_can_spare_the_newline(kernels):
     sparing = state([0, 1], repetition_penalty=2, penalize_nl=False)
     sparing.newline = 1
     assert sample(kernels, [[4.0, 4.0]], [sparing])[0].tolist() == [[2, 4]]
+
+
+def plain_penalties(logits, sequence):
+    params, logits = sequence.params, logits.astype(np.float64)
+    for token in set(sequence.tokens[-params.repetition_penalty_range :]):
+        if params.penalize_nl or token != sequence.newline:
+            logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+    for token, count in Counter(sequence.tokens[sequence.prompt_length :]).items():
+        logits[token] -= params.frequency_penalty * count + params.presence_penalty
+    return logits
+
+
+def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
+    chance, vocab_size = random.Random(0), 37
+
+    def new_state():
+        sequence = state(
+            chance.choices(range(vocab_size), k=chance.randint(1, 12)),
+            repetition_penalty=chance.choice([1, 0.8, 1.5]),
+            repetition_penalty_range=chance.choice([0, 1, 5]),
+            penalize_nl=chance.random() < 0.5,
+            frequency_penalty=chance.choice([0, 0.3]),
+            presence_penalty=chance.choice([0, -0.7]),
+        )
+        sequence.newline = 3
+        return sequence
+
+    buffer = torch.empty(5, vocab_size, device=kernels.device)
+    sampler = Sampler(kernels, buffer, NotableTokens(frozenset(), frozenset(), 3), max_rows=5)
+    states = [new_state() for _ in range(6)]
+    for step in range(40):
+        if chance.random() < 0.3:
+            states[chance.randrange(6)] = new_state()
+            chance.shuffle(states)
+        logits = np.random.default_rng(step).normal(0, 2, (5, vocab_size)).astype(np.float32)
+        buffer.copy_(torch.from_numpy(logits))
+        sampler.sample(states[:5])
+        for row, before, sequence in zip(buffer.cpu().numpy(), logits, states, strict=False):
+            np.testing.assert_allclose(row, plain_penalties(before, sequence), atol=1e-5)
+            sequence.tokens.append(chance.randrange(8))
+            if chance.random() < 0.1:
+                del sequence.tokens[chance.randrange(sequence.prompt_length, len(sequence.tokens)) :]
 
 
 def test_dry_penalises_what_would_extend_a_repeat(kernels):
@@ -170,7 +217,8 @@ def test_dry_is_its_definition(context, breakers, allowed, last_n):
         "dry_allowed_length": allowed,
         "dry_penalty_last_n": last_n,
     }
-    tokens, amounts = dry(state(context, breakers=breakers, **fields))
+    neighbour = state([5, 5, 5], breakers=[1], dry_multiplier=9, dry_allowed_length=9)
+    _, tokens, amounts = dry([neighbour, state(context, breakers=breakers, **fields)])
     assert dict(zip(tokens.tolist(), amounts, strict=True)) == pytest.approx(
         plain_dry(context[-last_n:], breakers, allowed)
     )
@@ -178,5 +226,5 @@ def test_dry_is_its_definition(context, breakers, allowed, last_n):
 
 def test_dry_is_finite_on_a_million_of_one_token():
     """A quadratic search would not come back."""
-    tokens, amounts = dry(state([7] * 1_000_000, dry_multiplier=1))
+    _, tokens, amounts = dry([state([7] * 1_000_000, dry_multiplier=1)])
     assert (tokens.tolist(), amounts.tolist()) == ([7], [pytest.approx(-1e9)])

@@ -7,13 +7,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from typica.engine.client import EngineClient
+from typica.engine.messages import Ready
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: EngineClient, blocks: int) -> None:
-        self._engine, self._blocks = engine, blocks
+    def __init__(self, engine: EngineClient, limits: Ready) -> None:
+        self._engine = engine
+        self._limits = limits
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -39,5 +41,14 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "typica_kv_blocks_used", "Cache blocks that sequences hold.", load.blocks_used
         )
-        yield GaugeMetricFamily("typica_kv_blocks", "Cache blocks in all.", self._blocks)
+        yield GaugeMetricFamily("typica_kv_blocks", "Cache blocks in all.", self._limits.blocks)
         yield CounterMetricFamily("typica_preemptions", "Sequences sent back to the queue.", load.preemptions)
+        yield GaugeMetricFamily(
+            "typica_fallbacks",
+            "Parts that run in a slower form on this machine.",
+            len(self._limits.fallbacks),
+        )
+        parts = GaugeMetricFamily("typica_fallback", "1 for each of those parts.", labels=["part"])
+        for part in self._limits.fallbacks:
+            parts.add_metric([part], 1)
+        yield parts

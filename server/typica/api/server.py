@@ -18,7 +18,7 @@ from typica.api.app import create_app
 from typica.api.connection import BoundedConnection
 from typica.api.presets import load_presets
 from typica.api.service import Service
-from typica.engine.process import wait_until_ready
+from typica.engine.process import startup_messages
 from typica.errors import TypicaError
 from typica.files import read_text
 from typica.logs import configure_logging
@@ -38,8 +38,10 @@ def run_server(settings: Settings, listener: socket.socket, link: socket.socket)
     _share_one_heap()
     presets = load_presets(settings.presets)
     template = read_text(settings.chat_template) if settings.chat_template else None
+    from_engine = startup_messages(link)
+    next(from_engine)  # nothing is downloaded until the device is known to work
     tokenizer = load_tokenizer(settings.model, dummy=settings.load_format == "dummy")
-    service = Service(settings, tokenizer, template, presets, wait_until_ready(link))
+    service = Service(settings, tokenizer, template, presets, next(from_engine))
     uvloop.run(_Server(service).serve_until_stopped(listener, link))
 
 

@@ -42,7 +42,7 @@ class Service:
         self.encoder = PromptEncoder(tokenizer)
         self.chat = ChatTemplate(tokenizer, self.encoder, chat_template)
         self.engine = EngineClient(settings.max_unread_tokens)
-        self.metrics = Metrics(self.engine, limits.blocks)
+        self.metrics = Metrics(self.engine, limits)
         self.is_draining = False
         self.started = int(time.time())
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from typica.engine.messages import Event, Finished, FinishReason, Request, Token
 from typica.engine.sequence import Sequence
 from typica.sampling.grammar import Grammar
+from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.scores import Score
 from typica.sampling.state import NotableTokens, SamplingState
 from typica.text.phrases import Phrases
@@ -100,13 +101,15 @@ def begin(
     breakers = [text for text in params.dry_sequence_breakers if text and params.dry_multiplier]
     breaker_ids = frozenset(map(vocabulary.last_token_of, breakers))
     generations = []
+    digest = b""
     for index, prompt in enumerate(request.prompts):
+        if index == 0 or prompt.tokens is not request.prompts[index - 1].tokens:  # choices share theirs
+            digest = prompt_digest(prompt.tokens)
         state = SamplingState(
             params,
             array("i", prompt.tokens),
             prompt_length=len(prompt.tokens),
-            seed=prompt.seed,
-            choice=prompt.choice,
+            stream=stream_of(prompt.seed, prompt.choice, digest),
             end_ids=notable.end_of_sequence | request.stop_token_ids,
             newline=notable.newline,
             dry_breakers=breaker_ids,

@@ -19,7 +19,8 @@ from typica.engine.sequence import Sequence
 from typica.kernels.operands import NO_TOKEN
 from typica.kernels.transfer import Download, upload
 from typica.model.decoder import Decoder
-from typica.model.runner import PADDING_BLOCK, Piece, Runner
+from typica.model.inputs import PADDING_BLOCK, Piece
+from typica.model.runner import Runner
 from typica.sampling.grammar import Grammar
 from typica.sampling.sampler import Sampler
 from typica.sampling.scores import Score
@@ -63,31 +64,43 @@ class Engine:
         *,
         replay: bool,
         overlap: bool,
+        is_trial: bool = False,
     ) -> None:
+        """A trial engine only shows how much memory steps take. What it writes means nothing."""
         self.capacity, self.notable, self.vocab_size = capacity, notable, decoder.vocab_size
-        self._kernels, self._vocabulary, self._overlap = decoder.kernels, vocabulary, overlap
+        self.kernels, self._vocabulary, self._overlap = decoder.kernels, vocabulary, overlap
         blocks = range(PADDING_BLOCK + 1, PADDING_BLOCK + 1 + capacity.blocks)
         # A token takes about 24 w² operations in a layer of width w, and 4 w for each token before it.
         horizon = 6 * decoder.attentions[0].heads * decoder.attentions[0].head_size
         self._scheduler = Scheduler(BlockPool(blocks), capacity.max_sequences, capacity.max_tokens, horizon)
-        self._runner = Runner(decoder, **capacity._replace(blocks=blocks.stop)._asdict(), replay=replay)
-        self._sampler = Sampler(
-            self._kernels, self._runner.logits, notable, max_rows=capacity.max_sequences, replay=replay
-        )
+        sizes = capacity._replace(blocks=blocks.stop)._asdict()
+        self._runner = Runner(decoder, **sizes, replay=replay, is_trial=is_trial)
+        self._sampler = Sampler(self.kernels, self._runner.logits, notable, max_rows=capacity.max_sequences)
+        self.fallbacks: dict[str, str] = {}  # what start-up replaced with something slower, and why
         self._generations: dict[Sequence, Generation] = {}
         self._in_flight = _InFlight()
         self._first_untouched = 0
-        self._blocks_to_prepare = _PREPARED_CACHE_SIZE // self._runner.block_size
+        self._blocks_to_prepare = 0  # a GPU's memory is all there from the start
+        if self.kernels.device.type == "cpu":
+            self._blocks_to_prepare = _PREPARED_CACHE_SIZE // self._runner.block_bytes
 
     @property
     def is_idle(self) -> bool:
         return not self._generations
 
     @property
+    def replays(self) -> bool:
+        return self._runner.replays
+
+    @property
     def load(self) -> Load:
         scheduler = self._scheduler
         running, used = len(scheduler.running), scheduler.pool.size - scheduler.pool.free
         return Load(running, len(self._generations) - running, used, scheduler.preemptions)
+
+    def capture_graphs(self) -> None:
+        """Call it before the first request. If it raises, the engine still works, with no graphs."""
+        self._runner.capture_graphs()
 
     def add(self, request: Request, grammar: Grammar | None = None) -> None:
         for generation in begin(request, self._vocabulary, self.notable, self.capacity.context, grammar):
@@ -111,43 +124,51 @@ class Engine:
         return block in soon
 
     def step(self) -> list[Event]:
-        chunks = self._scheduler.schedule()
-        drawing = [chunk for chunk in chunks if chunk.end == chunk.sequence.length]
-        launched = self._forward(chunks, drawing)
+        launched, drawing = self._forward(self._scheduler.schedule())
         events = self._collect()
         self._sample(drawing, launched)
         self._in_flight = launched
         return events if self._overlap else self._collect()
 
-    def _forward(self, chunks: list[Chunk], drawing: list[Chunk]) -> _InFlight:
-        """The logits that are drawn from come first, then those that score prompts."""
-        pieces, rows, spans = [], [], []
+    def _forward(self, chunks: list[Chunk]) -> tuple[_InFlight, list[Chunk]]:
+        """Also returns the chunks that are drawn from. Their logits come first, then those for prompts."""
+        pieces = []
+        drawing = []
+        rows = []
         scored_rows: list[int] = []
+        spans = []
         offset = 0
-        for sequence, start, end in chunks:
-            generation, token_ids = self._generations[sequence], sequence.tokens[start:end]
+        for chunk in chunks:
+            sequence, start, end = chunk
+            token_ids = sequence.tokens[start:end]
             if end > len(sequence.tokens):
-                token_ids.append(~self._in_flight.row_of[generation])
+                token_ids.append(~self._in_flight.row_of[self._generations[sequence]])
             pieces.append(Piece(token_ids, start, sequence.block_table))
-            if unscored := generation.take_unscored(end):
-                spans.append((generation, unscored, len(drawing) + len(scored_rows)))
-                scored_rows += [offset + position - start for position in unscored]
+            if sequence.wanted_from is not None:
+                generation = self._generations[sequence]
+                if unscored := generation.take_unscored(end):
+                    spans.append((generation, unscored, len(scored_rows)))
+                    scored_rows += [offset + position - start for position in unscored]
             offset += end - start
             if end == sequence.length:
+                drawing.append(chunk)
                 rows.append(offset - 1)
         if pieces:
-            self._runner.run(
-                pieces, rows + scored_rows, self._sampler.drawn if self._in_flight.row_of else None
-            )
-        return _InFlight([(span[0], self._score_prompt(*span)) for span in spans])
+            last_drawn = self._sampler.drawn if self._in_flight.row_of else None
+            self._runner.run(pieces, rows + scored_rows, last_drawn)
+        prompt_scores = [
+            (generation, self._score_prompt(generation, positions, len(rows) + first_row))
+            for generation, positions, first_row in spans
+        ]
+        return _InFlight(prompt_scores), drawing
 
     def _score_prompt(self, generation: Generation, positions: range, first_row: int) -> Scoring:
         assert generation.request.prompt_scores
         following = np.array(generation.sequence.tokens[positions.start + 1 : positions.stop + 1])
         return Scoring(
-            self._kernels,
+            self.kernels,
             self._runner.logits[first_row : first_row + len(positions)],
-            upload(following, self._kernels.device),
+            upload(following, self.kernels.device),
             [generation.request.prompt_scores] * len(positions),
         )
 
@@ -166,7 +187,7 @@ class Engine:
         wanted = {g: g.request.scores for g in launched.row_of if g.request.scores}
         if wanted:
             rows = upload(
-                np.array([launched.row_of[generation] for generation in wanted]), self._kernels.device
+                np.array([launched.row_of[generation] for generation in wanted]), self.kernels.device
             )
             raw = self._runner.logits.index_select(0, rows)
         self._sampler.sample(states)
@@ -175,7 +196,7 @@ class Engine:
             filtered = self._sampler.survivors(rows) if wants_kept else None
             launched.scored = list(wanted)
             launched.scores = Scoring(
-                self._kernels, raw, self._sampler.drawn[rows], list(wanted.values()), filtered
+                self.kernels, raw, self._sampler.drawn[rows], list(wanted.values()), filtered
             )
         launched.drawn = Download([self._sampler.drawn])
 

@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from typica.sampling.params import SamplingParams
 from typica.sampling.scores import Score, Wanted
@@ -82,15 +82,30 @@ class Load(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What one step brought."""
+
     events: list[Event]
     load: Load
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples pickle several times faster than named ones."""
+        return _unpack_report, (list(map(type, self.events)), list(map(tuple, self.events)), self.load)
+
+
+def _unpack_report(kinds: list[type[Event]], fields: list[tuple[Any, ...]], load: Load) -> Report:
+    return Report([kind._make(values) for kind, values in zip(kinds, fields, strict=True)], load)
+
+
+class DeviceFound(NamedTuple):
+    """The engine's first message: its device works, so a download will not be in vain."""
+
 
 class Ready(NamedTuple):
-    """The engine's first message, unless that is a `TypicaError`."""
+    """The engine's second message. A `TypicaError` may come in place of either."""
 
     context: int
     vocab_size: int
     max_sequences: int
     blocks: int
     end_ids: frozenset[int]
+    fallbacks: dict[str, str]

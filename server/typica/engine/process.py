@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from typica.engine.channel import Unframer
 from typica.engine.config import EngineConfig
-from typica.engine.messages import Ready
 from typica.errors import TypicaError
 
 # Between steps, idle OpenMP threads should soon give their cores to the HTTP process.
@@ -49,13 +49,14 @@ def engine_process(config: EngineConfig) -> Iterator[socket.socket]:
             process.kill()
 
 
-def wait_until_ready(link: socket.socket) -> Ready:
+def startup_messages(link: socket.socket) -> Iterator[Any]:
+    """Waits for each in turn: `DeviceFound`, then `Ready`. Raises the error that stopped the engine."""
     inbox = Unframer()
     while data := link.recv(2**16):
         for message in inbox.feed(data):
             if isinstance(message, TypicaError):
                 raise message
-            return message
+            yield message
     raise TypicaError(
         "The engine stopped while loading. If no error stands above, the system ran out of memory."
     )

@@ -51,19 +51,21 @@ class Scheduler:
             sequence.computed, sequence.published = block * BLOCK_SIZE, block
 
     def schedule(self) -> list[Chunk]:
+        # A step has hundreds of sequences, and few of them reach the end of a block in it.
         for sequence in self.running:
-            self._publish(sequence)
-        self._grow()
+            if sequence.computed >= (sequence.published + 1) * BLOCK_SIZE:
+                self._publish(sequence)
+        for sequence in [s for s in self.running if len(s.tokens) >= len(s.block_table) * BLOCK_SIZE]:
+            self._grow(sequence)
         self._admit()
         return self._spend_budget()
 
-    def _grow(self) -> None:
-        """Gives each running sequence room for its next token, if need be at the cost of a newer one."""
-        for sequence in [sequence for sequence in self.running if self._blocks_lacking(sequence) > 0]:
-            while sequence in self.running and self._blocks_lacking(sequence) > self.pool.free:
-                self._preempt(self._most_expendable())
-            if sequence in self.running:
-                self._allocate(sequence)
+    def _grow(self, sequence: Sequence) -> None:
+        """Gives a running sequence room for its next token, if need be at the cost of a newer one."""
+        while sequence in self.running and self._blocks_lacking(sequence) > self.pool.free:
+            self._preempt(self._most_expendable())
+        if sequence in self.running:
+            self._allocate(sequence)
 
     def _admit(self) -> None:
         while self.waiting:
@@ -83,19 +85,30 @@ class Scheduler:
                 return
 
     def _spend_budget(self) -> list[Chunk]:
-        """Shortest first, which puts decoding ahead of prompts. The oldest prompt is never left out."""
-        ready = [s for s in self.running if not (s.in_flight and s.length >= s.max_length)]
-        prompts = [s for s in ready if s.length - s.computed > 1]
+        """Decoding first, then the prompts with the least to go. The oldest prompt is never left out."""
+        chunks = []
+        prompts = []
+        for sequence in self.running:
+            length = sequence.length
+            if sequence.in_flight and length >= sequence.max_length:
+                continue
+            if length - sequence.computed > 1:
+                prompts.append(sequence)
+            else:
+                chunks.append(Chunk(sequence, length - 1, length))
+                sequence.computed = length
+
         for sequence in prompts:  # another may have computed the same prefix since this one was admitted
             self._adopt(sequence, self._cached_blocks(sequence))
-        streams, budget, chunks = len(ready) - len(prompts), self._max_tokens, []
-        reserved = (budget - streams) // 4 if prompts else 0
-        for sequence in sorted(ready, key=lambda s: s.length - s.computed):
-            if prompts and sequence is prompts[0]:
+        has_streams = bool(chunks)
+        budget = self._max_tokens - len(chunks)
+        reserved = budget // 4
+        for sequence in sorted(prompts, key=lambda s: s.length - s.computed):
+            if sequence is prompts[0]:
                 reserved = 0
             left = sequence.length - sequence.computed
             # Streams wait for the whole step, so beside them a long prompt's later tokens count for more.
-            cost = 1 + sequence.computed / self._horizon if streams and left > 1 else 1
+            cost = 1 + sequence.computed / self._horizon if has_streams and left > 1 else 1
             count = min(left, math.ceil((budget - reserved) / cost))
             if count > 0:
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
@@ -104,7 +117,9 @@ class Scheduler:
         return chunks
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
-        return math.ceil(sequence.length / BLOCK_SIZE) - len(sequence.block_table)
+        # A prompt that fills the context has a token in flight beyond it, which never runs.
+        length = min(sequence.length, sequence.max_length)
+        return math.ceil(length / BLOCK_SIZE) - len(sequence.block_table)
 
     def _allocate(self, sequence: Sequence) -> None:
         sequence.block_table.extend(self.pool.allocate() for _ in range(self._blocks_lacking(sequence)))

@@ -13,8 +13,8 @@ import torch
 from typica.engine.channel import Unframer, frame
 from typica.engine.config import EngineConfig
 from typica.engine.loop import Engine
-from typica.engine.messages import Cancel, Event, Failed, Ready, Report, Request
-from typica.engine.startup import start_engine
+from typica.engine.messages import Cancel, DeviceFound, Event, Failed, Ready, Report, Request
+from typica.engine.startup import find_device, start_engine
 from typica.errors import RequestError, TypicaError
 from typica.logs import configure_logging
 from typica.sampling.grammar import Grammar, GrammarCompiler
@@ -78,6 +78,8 @@ class Worker:
 @torch.inference_mode()
 def serve(link: socket.socket, config: EngineConfig) -> None:
     try:
+        find_device(config)
+        link.sendall(frame(DeviceFound()))
         tokenizer = load_tokenizer(config.model, dummy=config.load_format == "dummy")
         engine = start_engine(config, tokenizer)
     except TypicaError as error:
@@ -86,9 +88,15 @@ def serve(link: socket.socket, config: EngineConfig) -> None:
     capacity, end_ids = engine.capacity, engine.notable.end_of_sequence
     compiler = GrammarCompiler(tokenizer.backend_tokenizer, engine.vocab_size, end_ids)
     gc.freeze()  # or each full collection would walk all of torch and transformers, and stall a step
-    link.sendall(
-        frame(Ready(capacity.context, engine.vocab_size, capacity.max_sequences, capacity.blocks, end_ids))
+    ready = Ready(
+        context=capacity.context,
+        vocab_size=engine.vocab_size,
+        max_sequences=capacity.max_sequences,
+        blocks=capacity.blocks,
+        end_ids=end_ids,
+        fallbacks=engine.fallbacks,
     )
+    link.sendall(frame(ready))
     Worker(engine, compiler, link).run()
 
 

@@ -1,27 +1,94 @@
 """Chooses the device, the precision and the kernels, and measures the device's memory."""
 
 import ctypes
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from typica.errors import TypicaError
+from typica.errors import TypicaError, first_line
+from typica.kernels.gpu_host import GpuHost
 from typica.kernels.reference import Kernels
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OLDEST_CAPABILITY = (8, 0)  # that Triton supports
 
 
-def choose_device(name: str) -> torch.device:
+class DeviceChoice(NamedTuple):
+    device: torch.device
+    why_no_gpu: str | None = None  # set when the host shows a card that cannot be used
+    why_no_triton: str | None = None  # set when the card has to run plain torch
+
+
+def choose_device(name: str, *, tuned: bool) -> DeviceChoice:
+    """`auto` takes the best that works, and says what did not. A device that is named must work."""
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return _choose_automatically(tuned)
     try:
-        device = torch.empty(1, device=name).device
+        device = torch.device(name)
+        if device.type != "cuda":
+            return DeviceChoice(torch.empty(1, device=device).device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise TypicaError(f"torch cannot use --device {name} here: try auto or cpu.") from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton launches on the current one
-    return device
+        raise TypicaError(f"torch cannot use --device {name} here: try auto, cpu or cuda.") from error
+    if problem := _why_no_gpu(device):
+        raise TypicaError(f"--device {name} cannot work. {problem}")
+    choice = _on_gpu(tuned)
+    if choice.why_no_triton and not _is_too_old_for_triton():
+        raise TypicaError(
+            f"--device {name} cannot compile its kernels. {choice.why_no_triton} "
+            "--kernels reference needs no compiler, and is slower."
+        )
+    return choice
+
+
+def _choose_automatically(tuned: bool) -> DeviceChoice:
+    problem = _why_no_gpu(torch.device("cuda"))
+    if problem is None:
+        return _on_gpu(tuned)
+    if GpuHost.probe().shows_card:
+        return DeviceChoice(torch.device("cpu"), why_no_gpu=problem)
+    return DeviceChoice(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+
+
+def _why_no_gpu(device: torch.device) -> str | None:
+    """Runs one operation on the card, and makes it the current one, on which Triton launches."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own guesses at the cause
+            torch.cuda.set_device(device.index or 0)
+            torch.ones(1, device=torch.device("cuda", device.index or 0)).item()
+    except (RuntimeError, AssertionError, AttributeError) as error:  # the last from a CPU build of torch
+        problems = GpuHost.probe().device_problems()
+        return " ".join(problems) or f"torch cannot use the card ({first_line(error)}): run `typica doctor`."
+    return None
+
+
+def _on_gpu(tuned: bool) -> DeviceChoice:
+    device = torch.device("cuda", torch.cuda.current_device())
+    return DeviceChoice(device, why_no_triton=_why_no_triton() if tuned else None)
+
+
+def _is_too_old_for_triton() -> bool:
+    return torch.cuda.get_device_capability() < _OLDEST_CAPABILITY
+
+
+def _why_no_triton() -> str | None:
+    if _is_too_old_for_triton():
+        major, minor = torch.cuda.get_device_capability()
+        return f"Triton needs a card of compute capability 8.0 or more, and this one has {major}.{minor}."
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds Triton's own link to the driver
+    except Exception as error:  # compilers, their tools and drivers share no base class
+        if problems := GpuHost.probe().compiler_problems():
+            return " ".join(problems)
+        return (
+            f"Triton cannot build its link to the driver ({first_line(error)}): it needs libcuda.so.1 in "
+            "LD_LIBRARY_PATH, the C library's headers, and a TRITON_CACHE_DIR that it may write to."
+        )
+    return None
 
 
 def choose_dtype(name: str, checkpoint: object, device: torch.device) -> torch.dtype:
@@ -39,7 +106,9 @@ def choose_dtype(name: str, checkpoint: object, device: torch.device) -> torch.d
     return checkpoint if isinstance(checkpoint, torch.dtype) and checkpoint in quick else torch.float32
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, *, tuned: bool, quantize: bool) -> Kernels:
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, *, tuned: bool, quantize: bool, max_sequences: int
+) -> Kernels:
     if tuned and device.type == "cpu" and dtype != torch.float16:
         from typica.kernels.cpu.backend import CpuKernels
 
@@ -49,7 +118,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, *, tuned: bool, qua
     if tuned and device.type == "cuda":
         from typica.kernels.cuda.backend import CudaKernels
 
-        return CudaKernels(device, dtype)
+        return CudaKernels(device, dtype, max_sequences)
     return Kernels(device, dtype)
 
 

@@ -61,7 +61,12 @@ class KVCache(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The tokens of one step, packed sequence after sequence. Every tensor is int32 and contiguous."""
+    """The tokens of one step, packed sequence after sequence. Every tensor is int32 and contiguous.
+
+    A step may be padded to a fixed shape, with empty sequences and with tokens after the last sequence.
+    What is computed for such a token is arbitrary. If there are no more tokens than sequences, no
+    sequence has more than one.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]; consecutive within a sequence, whose context ends at its last one
@@ -101,3 +106,16 @@ class Band(NamedTuple):
     unscaled: Tensor | None = None  # ...but for these tokens: [vocab], uint8
     also_from: Tensor | None = None  # logits in [also_from, also_below) are kept besides the band
     also_below: Tensor | None = None
+
+
+class Penalties(NamedTuple):
+    """The repetition, frequency and presence penalties of some rows, and the tokens that they fall on."""
+
+    rows: Tensor  # [penalised], int32: the row of the logits that each of the next five is for
+    slots: Tensor  # [penalised], int32: its row in the two tables
+    since: Tensor  # [penalised], float32: the repetition penalty falls on tokens last seen after this
+    repetition: Tensor  # [penalised], float32: divides a positive logit, and multiplies a negative one
+    frequency: Tensor  # [penalised], float32: then subtracted for each count
+    presence: Tensor  # [penalised], float32: and once for any count
+    last_seen: Tensor  # [slots, vocab], float32: one more than the token's last position, or 0
+    counts: Tensor  # [slots, vocab], float32: how often the token stands in the reply

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from types import MethodType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,10 +20,28 @@ from typica.kernels.operands import (
     KVCache,
     Linear,
     Norm,
+    Penalties,
     RowStats,
 )
 
 Step = Callable[[], None]
+
+PRIMITIVES = (
+    "embed",
+    "select",
+    "norm",
+    "linear",
+    "logits",
+    "attend",
+    "row_stats",
+    "penalise",
+    "keep_allowed",
+    "keep_between",
+    "keep_band",
+    "draw",
+)
+
+_SCORES_AT_ONCE = 2**25  # a prompt's attention scores could otherwise take gigabytes
 
 
 class Kernels:
@@ -32,24 +52,29 @@ class Kernels:
     """
 
     name = "reference"
-    capture_is_cheap = False  # whether it pays even for a shape that may not come again
+    # "programs" cost little to capture, so any shape is captured when it first comes. "graphs" stall
+    # the device, so a few padded shapes are captured at start-up.
+    replays: Literal["programs", "graphs"] | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
 
+    def use_plain_form(self, primitive: str) -> None:
+        """Drops one override. That is sound only where weights and caches are laid out as they are here."""
+        setattr(self, primitive, MethodType(getattr(Kernels, primitive), self))
+
     # Replay
 
-    def replay_size(self, rows: int) -> int:
-        """The rows that a captured step runs for `rows` real ones. Fewer sizes mean fewer captures."""
-        return rows
+    def replay_size(self, tokens: int) -> int:
+        """The tokens that a graph runs for `tokens` real ones. Fewer sizes mean fewer graphs."""
+        return tokens
 
-    def capture(self, step: Step, *, only_kernels: bool) -> Step:
+    def capture(self, step: Step) -> Step:
         """A quicker way to call `step` again, on what its tensors then hold.
 
-        `step` works on tensors of fixed address and shape, and reads none on the host. It may be
-        run in the making, so what those tensors hold is arbitrary afterwards. `only_kernels`
-        promises that it computes through the model's primitives alone, with no torch operation.
+        `step` computes through the model's primitives alone, on tensors of fixed address and shape
+        that the caller keeps alive. It may be run in the making.
         """
         return step
 
@@ -60,12 +85,11 @@ class Kernels:
         return linear
 
     def new_caches(self, attentions: Sequence[Attention], blocks: int) -> list[KVCache]:
-        def empty(layer: Attention) -> Tensor:
-            return torch.empty(
-                blocks, layer.kv_heads, BLOCK_SIZE, layer.head_size, dtype=self.dtype, device=self.device
-            )
-
-        return [KVCache(empty(layer), empty(layer)) for layer in attentions]
+        """One allocation holds them all, since an allocator would round each of many up."""
+        shapes = [(2, blocks, layer.kv_heads, BLOCK_SIZE, layer.head_size) for layer in attentions]
+        sizes = [math.prod(shape) for shape in shapes]
+        memory = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
+        return [KVCache(*part.view(shape)) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
 
     def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
         """Rows of an embedding table, scaled, in float32."""
@@ -115,13 +139,15 @@ class Kernels:
         cache.keys[blocks, :, offsets] = keys.to(self.dtype)
         cache.values[blocks, :, offsets] = values.to(self.dtype)
 
-        attended = [
-            _attend_sequence(queries[start:end], batch.positions[start:end], table, attention, cache)
-            for (start, end), table in zip(
-                pairwise(batch.query_starts.tolist()), batch.block_tables, strict=True
-            )
-        ]
-        return torch.cat(attended).to(self.dtype)
+        out = qkv.new_zeros((len(qkv), attention.heads * attention.head_size), dtype=self.dtype)
+        positions = batch.positions.tolist()
+        spans = pairwise(batch.query_starts.tolist())
+        for (start, end), table in zip(spans, batch.block_tables, strict=True):
+            if start < end:
+                out[start:end] = _attend_sequence(
+                    queries[start:end], positions[start], table, attention, cache
+                )
+        return out
 
     # Sampling. Logits are [rows, vocab], and -inf marks a token that is out. No primitive turns a
     # row with NaN or +inf into one that can be drawn from.
@@ -142,6 +168,16 @@ class Kernels:
             alive=alive,
             spread=(centred.square().sum(-1) / alive).sqrt(),
         )
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        """Applies the repetition penalty to some rows, and then the frequency and presence penalties."""
+        old = logits[penalties.rows]
+        factor = penalties.repetition[:, None]
+        is_recent = penalties.last_seen[penalties.slots] > penalties.since[:, None]
+        shrunk = torch.where(is_recent, torch.where(old > 0, old / factor, old * factor), old)
+        counts = penalties.counts[penalties.slots]
+        cost = penalties.frequency[:, None] * counts + penalties.presence[:, None]
+        logits[penalties.rows] = torch.where(counts > 0, shrunk - cost, shrunk)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
         """Masks the tokens whose bit is 0 in `allowed`: `[rows, ceil(vocab / 32)]`, int32, low bit first."""
@@ -204,16 +240,22 @@ def _place(heads: Tensor, norm: Norm | None, rotary: Tensor | None, positions: T
 
 
 def _attend_sequence(
-    queries: Tensor, positions: Tensor, block_table: Tensor, attention: Attention, cache: KVCache
+    queries: Tensor, first_position: int, block_table: Tensor, attention: Attention, cache: KVCache
 ) -> Tensor:
-    length = int(positions[-1]) + 1
+    length = first_position + len(queries)
     blocks = block_table[: math.ceil(length / BLOCK_SIZE)]
     keys, values = (part[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in cache)
-    grouped = queries.unflatten(1, (attention.kv_heads, -1))  # [tokens, kv_heads, group, head_size]
-    scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) * attention.scale
-    if attention.soft_cap:
-        scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
-    age = positions[:, None] - torch.arange(length, device=queries.device)
-    hidden = (age < 0) | (age >= (attention.window or length))
-    weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
-    return torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
+    positions = torch.arange(length, device=queries.device)
+
+    def attend(some_queries: Tensor, query_positions: Tensor) -> Tensor:
+        grouped = some_queries.unflatten(1, (attention.kv_heads, -1))  # [tokens, kv_heads, group, head_size]
+        scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) * attention.scale
+        if attention.soft_cap:
+            scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
+        age = query_positions[:, None] - positions
+        hidden = (age < 0) | (age >= (attention.window or length))
+        weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+        return torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
+
+    at_once = math.ceil(_SCORES_AT_ONCE / (attention.heads * length))
+    return torch.cat(list(map(attend, queries.split(at_once), positions[first_position:].split(at_once))))

@@ -12,10 +12,17 @@ Array: TypeAlias = NDArray[Any]
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":  # torch keeps the pinned copy until the device has read it
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    """The result is contiguous, as the primitives need."""
+    if device.type == "cuda":
+        return _pinned(array).to(device, non_blocking=True)
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+
+def _pinned(array: Array) -> Tensor:
+    """A copy that the device can read while the host goes on. torch keeps it until that is done."""
+    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+    pinned.numpy()[...] = array  # torch would wake its thread pool for this
+    return pinned
 
 
 class Staged:
@@ -26,8 +33,10 @@ class Staged:
         self.tensor = torch.from_numpy(self.host).to(device)
 
     def send(self, *part: slice) -> None:
-        if not self.tensor.is_cpu:
-            self.tensor[part].copy_(upload(self.host[part], self.tensor.device))
+        if self.tensor.is_cuda:
+            self.tensor[part].copy_(_pinned(self.host[part]), non_blocking=True)
+        elif not self.tensor.is_cpu:
+            self.tensor[part].copy_(torch.from_numpy(self.host[part]))
 
 
 class Download:

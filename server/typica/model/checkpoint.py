@@ -45,6 +45,7 @@ def load_model(
             dtype=dtype,
             device_map=device,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would download kernels from the hub and run them
             output_loading_info=True,
         )
     model, report = loaded

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from typica.kernels.check import Workload
 from typica.kernels.operands import Attention, Batch, KVCache, Linear, Norm
 from typica.kernels.reference import Kernels
 
@@ -23,6 +24,12 @@ class Decoder(Protocol):
 
     @property
     def attentions(self) -> Sequence[Attention]: ...
+
+    @property
+    def workload(self) -> Workload: ...
+
+    def verify(self) -> None:
+        """Raises if the model cannot be run right. The primitives have been checked by now."""
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
         """Runs the batch's tokens, and writes the logits that follow those at `rows`."""
@@ -60,6 +67,16 @@ class FusedDecoder:
     @property
     def attentions(self) -> Sequence[Attention]:
         return [layer.attention for layer in self.layers]
+
+    @property
+    def workload(self) -> Workload:
+        tables = [table for table in (self.embeddings, self.position_embeddings) if table is not None]
+        linears = [part for layer in self.layers for part in (layer.qkv, layer.output, layer.up, layer.down)]
+        # All of a model's norms over the residual stream have one form.
+        return Workload(self.attentions, self.head, self.soft_cap, tables, [self.final_norm], linears)
+
+    def verify(self) -> None:
+        """The tests hold each fused family to transformers."""
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
         kernels = self.kernels

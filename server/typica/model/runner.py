@@ -1,38 +1,27 @@
-"""Lays a step's tokens out in fixed buffers and runs the decoder on them, replaying where it can."""
+"""Runs the decoder on a step's tokens, replaying a captured step where it can."""
 
 import math
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from typica.kernels.operands import BLOCK_SIZE, Batch
+from typica.kernels.comparison import TOLERANCE
+from typica.kernels.operands import KVCache
 from typica.kernels.reference import Step
-from typica.kernels.transfer import Staged
 from typica.model.decoder import Decoder
+from typica.model.inputs import PADDING_BLOCK, InputBuffers, Piece, Shape
 
-PADDING_BLOCK = 0
-"""Where the rows that pad a replayed step write. No sequence is given it."""
-
-_MAX_REPLAYS = 256
-
-
-class Piece(NamedTuple):
-    """Consecutive tokens of one sequence. An id of `~row` stands for what that row drew in the last step."""
-
-    token_ids: Sequence[int]
-    start: int
-    block_table: Sequence[int]
-
-
-_PADDING = Piece([0], 0, array("i", [PADDING_BLOCK]))
+_MAX_PROGRAMS = 256
+# A step with more tokens than this keeps a GPU busy for longer than the host takes to launch it.
+_GRAPH_TOKENS = 512
 
 
 class Runner:
+    """Owns the KV cache, a step's inputs and its logits."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -42,41 +31,59 @@ class Runner:
         max_sequences: int,
         max_tokens: int,
         replay: bool,
+        is_trial: bool = False,
     ) -> None:
-        self._decoder, self._kernels = decoder, decoder.kernels
-        self._replay = replay and decoder.replayable
-        self._replay_for = lru_cache(_MAX_REPLAYS)(self._capture)
-        self._caches = self._kernels.new_caches(decoder.attentions, blocks)
-        device, max_rows = self._kernels.device, self._kernels.replay_size(max_sequences)
-        max_tokens = max(max_tokens, max_rows)
-        # Token ids, positions, slots, query starts, and the tokens whose logits are wanted.
-        self._vectors = Staged((5, max_tokens + 1), np.int32, device)
-        self._block_tables = Staged((max_rows, math.ceil(context / BLOCK_SIZE)), np.int32, device)
-        self.logits = torch.empty(max_tokens, decoder.vocab_size, device=device)
+        """A trial only measures memory. Its layers share their caches, so its results mean nothing."""
+        self._decoder = decoder
+        self._kernels = kernels = decoder.kernels
+        self._replays = kernels.replays if replay and decoder.replayable else None
+        self._program_for = lru_cache(_MAX_PROGRAMS)(self._capture)
+        self._graphs: dict[Shape, Step] = {}
+        self._blocks = blocks
+        self._caches = self._shared_caches() if is_trial else kernels.new_caches(decoder.attentions, blocks)
+        self._max_rows = kernels.replay_size(max_sequences)
+        self._max_tokens = max(max_tokens, self._max_rows)
+        largest = Shape(self._max_tokens, self._max_rows, self._max_tokens)
+        self._inputs = InputBuffers(largest, context, kernels.device)
+        self.logits = torch.empty(largest.rows, decoder.vocab_size, device=kernels.device)
 
     def run(self, pieces: list[Piece], rows: list[int], last_drawn: Tensor | None) -> None:
         """Starts a step. `self.logits[i]` will follow token `rows[i]` of the pieces, laid end to end."""
-        is_decode = len(rows) == len(pieces) and all(len(piece.token_ids) == 1 for piece in pieces)
-        replay = self._replay and (is_decode or self._kernels.capture_is_cheap)
-        if replay and is_decode:
-            padding = self._kernels.replay_size(len(pieces)) - len(pieces)
-            pieces, rows = pieces + [_PADDING] * padding, rows + [0] * padding
-        rows = rows or [0]  # no kernel has to handle an empty matrix
-        tokens = self._stage(pieces, rows)
-        if last_drawn is not None:
-            ids = self._vectors.tensor[0, :tokens]
-            drawn = last_drawn[(~ids).clamp(min=0)].clamp(min=0)  # a failed draw still runs, unread
-            ids.copy_(torch.where(ids < 0, drawn, ids))
-
-        shape = (tokens, len(pieces), len(rows))
-        if replay:
-            self._replay_for(*shape)()
+        tokens = sum([len(piece.token_ids) for piece in pieces])
+        shape = Shape(tokens, len(pieces), max(len(rows), 1))  # no kernel has to handle an empty matrix
+        padded = self._padded(tokens, is_decode=tokens == len(pieces))
+        if padded in self._graphs and shape.rows <= padded.rows:
+            shape = padded
+            step = self._graphs[padded]
+        elif self._replays == "programs":
+            step = self._program_for(shape)
         else:
-            self._forward(*shape)
+            step = partial(self._forward, shape)
+        self._inputs.fill(pieces, rows, shape)
+        if last_drawn is not None:
+            self._inputs.take_drawn(last_drawn, shape)
+        step()
+
+    def capture_graphs(self) -> None:
+        """Captures every graph that will ever be replayed, and checks each against the step that it records.
+
+        It uses the cache, so no sequence may have run yet. If it raises, no graph is replayed.
+        """
+        if self._replays != "graphs":
+            return
+        most_tokens = min(self._max_tokens, max(_GRAPH_TOKENS, 2 * self._max_rows))
+        shapes = {self._padded(tokens, is_decode=True) for tokens in range(1, self._max_rows + 1)}
+        shapes |= {self._padded(tokens, is_decode=False) for tokens in range(2, most_tokens + 1)}
+        # The largest go first, so that the others fit in the scratch memory that those leave.
+        fitting = sorted((shape for shape in shapes if shape.tokens <= self._max_tokens), reverse=True)
+        self._graphs = {shape: self._checked_graph(shape) for shape in fitting}
 
     @property
-    def block_size(self) -> int:
-        """In bytes."""
+    def replays(self) -> bool:
+        return self._replays == "programs" or bool(self._graphs)
+
+    @property
+    def block_bytes(self) -> int:
         return sum(part[0].nbytes for cache in self._caches for part in cache)
 
     def clear_block(self, block: int) -> None:
@@ -84,31 +91,45 @@ class Runner:
             for part in cache:
                 part[block].zero_()
 
-    def _capture(self, *shape: int) -> Step:
-        return self._kernels.capture(partial(self._forward, *shape), only_kernels=True)
+    def _shared_caches(self) -> Sequence[KVCache]:
+        attentions = self._decoder.attentions
+        kinds = {(layer.kv_heads, layer.head_size): layer for layer in attentions}
+        caches = dict(zip(kinds, self._kernels.new_caches([*kinds.values()], self._blocks), strict=True))
+        return [caches[layer.kv_heads, layer.head_size] for layer in attentions]
 
-    def _stage(self, pieces: list[Piece], rows: list[int]) -> int:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts = [0]
-        for sequence, (ids, start, table) in enumerate(pieces):
-            new = range(start, start + len(ids))
-            token_ids += ids
-            positions += new
-            slots += [table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in new]
-            starts.append(len(token_ids))
-            self._block_tables.host[sequence, : len(table)] = table
-        for index, values in enumerate((token_ids, positions, slots, starts, rows)):
-            self._vectors.host[index, : len(values)] = values
-        self._vectors.send(slice(None), slice(len(token_ids) + 1))
-        self._block_tables.send(slice(len(pieces)), slice(max(positions) // BLOCK_SIZE + 1))
-        return len(token_ids)
+    def _padded(self, tokens: int, *, is_decode: bool) -> Shape:
+        """The shape of the graph that would run this many tokens, however they are spread over sequences."""
+        size = self._kernels.replay_size(tokens)
+        sequences = size if is_decode else size - 1
+        return Shape(size, min(sequences, self._max_rows), min(size, self._max_rows))
 
-    def _forward(self, tokens: int, sequences: int, rows: int) -> None:
-        vectors = self._vectors.tensor
-        token_ids, positions, slots = vectors[:3, :tokens]
-        batch = Batch(
-            token_ids, positions, slots, vectors[3, : sequences + 1], self._block_tables.tensor[:sequences]
-        )
-        self._decoder.forward(batch, self._caches, vectors[4, :rows], self.logits[:rows])
+    def _checked_graph(self, shape: Shape) -> Step:
+        self._fill_with_probe(shape, seed=0)
+        graph = self._capture(shape)
+        logits = self.logits[: self._fill_with_probe(shape, seed=1)]
+        self._forward(shape)
+        expected = logits.clone()
+        logits.fill_(math.inf)
+        graph()
+        tolerance = TOLERANCE[self._kernels.dtype]
+        if not torch.allclose(logits, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
+            raise RuntimeError(f"a graph of {shape.tokens} tokens disagrees with the step that it recorded")
+        return graph
+
+    def _fill_with_probe(self, shape: Shape, seed: int) -> int:
+        """As many new sequences as `shape` and the cache have room for. Returns their number."""
+        blocks = range(PADDING_BLOCK + 1, self._blocks)[: shape.sequences]
+        id_lists = [[(seed + block) % self._decoder.vocab_size] for block in blocks]
+        if shape.tokens > shape.sequences:
+            id_lists[-1].append(seed)
+        pieces = [Piece(ids, 0, array("i", [block])) for ids, block in zip(id_lists, blocks, strict=True)]
+        last_tokens = [index + len(ids) - 1 for index, ids in enumerate(id_lists)]
+        self._inputs.fill(pieces, last_tokens, shape)
+        return len(pieces)
+
+    def _capture(self, shape: Shape) -> Step:
+        return self._kernels.capture(partial(self._forward, shape))
+
+    def _forward(self, shape: Shape) -> None:
+        batch = self._inputs.batch(shape)
+        self._decoder.forward(batch, self._caches, self._inputs.rows(shape), self.logits[: shape.rows])

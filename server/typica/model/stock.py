@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from typica.kernels.check import Workload
 from typica.kernels.operands import BLOCK_SIZE, Batch, KVCache, Linear
 from typica.kernels.reference import Kernels
 from typica.model.hook import hook_attention, unsupported
@@ -19,11 +20,11 @@ class _Head(nn.Module):
     def __init__(self, head: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
         self._kernels, self._size = kernels, head.out_features
-        self._linear = kernels.pack(Linear(head.weight.data, head.bias), is_head=True)
+        self.linear = kernels.pack(Linear(head.weight.data, head.bias), is_head=True)
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = hidden.new_empty((hidden.shape[1], self._size), dtype=torch.float32)
-        self._kernels.logits(hidden[0].to(self._kernels.dtype).contiguous(), self._linear, 0.0, logits)
+        self._kernels.logits(hidden[0].to(self._kernels.dtype).contiguous(), self.linear, 0.0, logits)
         return logits[None]
 
 
@@ -33,16 +34,20 @@ class StockDecoder:
     def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
         if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
             raise unsupported(model, "its positions would depend on the other requests in a batch")
-        trial = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=kernels.device)
-        expected = model(trial[None].long(), use_cache=False).logits[0, -1].float()
+        self._trial = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=kernels.device)
+        self._expected = model(self._trial[None].long(), use_cache=False).logits[0, -1].float()
 
         self.kernels, self._model = kernels, model
         self.attentions = hook_attention(model)
-        self.vocab_size = len(expected)
-        model.set_output_embeddings(_Head(model.get_output_embeddings(), kernels))
-        error = (self._in_two_steps(trial) - expected).norm() / expected.norm()
-        if not error < math.sqrt(torch.finfo(kernels.dtype).eps):
-            raise unsupported(model, "its logits over a paged cache differ from transformers'")
+        self.vocab_size = len(self._expected)
+        head = _Head(model.get_output_embeddings(), kernels)
+        model.set_output_embeddings(head)
+        self.workload = Workload(self.attentions, head.linear)
+
+    def verify(self) -> None:
+        error = (self._in_two_steps(self._trial) - self._expected).norm() / self._expected.norm()
+        if not error < math.sqrt(torch.finfo(self.kernels.dtype).eps):
+            raise unsupported(self._model, "its logits over a paged cache differ from transformers'")
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
         layers = zip(self.attentions, caches, strict=True)

@@ -1,69 +1,46 @@
-"""The rules that change the logits of a few tokens: bans, biases and penalties.
+"""The rules that add to the logits of a few tokens: bans, biases and DRY.
 
-A rule reads one sequence on the host, and gives token ids with an amount for each.
+A rule reads the sequences that it applies to on the host, and lists tokens with an amount for each.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from typica.kernels.transfer import Array
 from typica.sampling.dry import dry
-from typica.sampling.state import SamplingState
+from typica.sampling.params import SamplingParams
+from typica.sampling.state import Additions, SamplingState
 
 
-def bans(state: SamplingState) -> tuple[Array, Array]:
-    params = state.params
-    tokens = [*state.vetoes.get(state.generated, ())]
-    if params.ban_eos_token or state.generated < params.min_tokens:
-        tokens += state.end_ids
-    banned = np.concatenate([params.banned_ids, np.array(tokens, np.int32)])
-    return banned, np.full(len(banned), -math.inf)
+def static_bans(states: Sequence[SamplingState]) -> Additions:
+    token_lists = [state.params.banned_ids for state in states]
+    tokens = np.concatenate(token_lists)
+    return Additions(list(map(len, token_lists)), tokens, np.full(len(tokens), -math.inf, np.float32))
 
 
-def bias(state: SamplingState) -> tuple[Array, Array]:
-    return state.params.biases
+def passing_bans(states: Sequence[SamplingState]) -> Additions:
+    """Those that depend on the place in the reply."""
+    token_lists = [state.banned_now() for state in states]
+    tokens = np.fromiter(chain.from_iterable(token_lists), np.int32)
+    return Additions(list(map(len, token_lists)), tokens, np.full(len(tokens), -math.inf, np.float32))
 
 
-def repetition(state: SamplingState) -> tuple[Array, Array]:
-    if last := state.params.repetition_penalty_range:
-        tokens = np.frombuffer(state.tokens[-last:], np.int32)
-    else:
-        tokens = np.concatenate([state.distinct_prompt_tokens, state.reply()])
-    if not state.params.penalize_nl:
-        tokens = tokens[tokens != state.newline]
-    return tokens, np.full(len(tokens), state.params.repetition_penalty)
-
-
-def frequency_and_presence(state: SamplingState) -> tuple[Array, Array]:
-    tokens, counts = np.unique(state.reply(), return_counts=True)
-    return tokens, -state.params.frequency_penalty * counts - state.params.presence_penalty
-
-
-def _add(logits: Tensor, cells: Tensor, amounts: Tensor) -> None:
-    logits.index_add_(0, cells, amounts)
-
-
-def _shrink(logits: Tensor, cells: Tensor, factors: Tensor) -> None:
-    """A cell that is listed twice gets the same value twice."""
-    old = logits.index_select(0, cells)
-    logits.scatter_(0, cells, torch.where(old > 0, old / factors, old * factors))
+def bias(states: Sequence[SamplingState]) -> Additions:
+    token_lists, amounts = zip(*[state.params.biases for state in states], strict=True)
+    return Additions(list(map(len, token_lists)), np.concatenate(token_lists), np.concatenate(amounts))
 
 
 class Edit(NamedTuple):
-    switches: tuple[str, ...]  # it applies where one of these fields is not off
-    rule: Callable[[SamplingState], tuple[Array, Array]]
-    apply: Callable[[Tensor, Tensor, Tensor], None]  # to the flattened logits
+    is_on: Callable[[SamplingParams], object]
+    rule: Callable[[Sequence[SamplingState]], Additions]
 
 
-EDITS = (
-    Edit(("custom_token_bans", "banned_strings", "ban_eos_token", "min_tokens"), bans, _add),
-    Edit(("logit_bias",), bias, _add),
-    Edit(("repetition_penalty",), repetition, _shrink),
-    Edit(("frequency_penalty", "presence_penalty"), frequency_and_presence, _add),
-    Edit(("dry_multiplier",), dry, _add),
+BEFORE_PENALTIES = (
+    Edit(lambda params: params.custom_token_bans, static_bans),
+    Edit(lambda params: params.banned_strings or params.ban_eos_token or params.min_tokens, passing_bans),
+    Edit(lambda params: params.logit_bias, bias),
 )
+AFTER_PENALTIES = (Edit(lambda params: params.dry_multiplier, dry),)

@@ -1,130 +1,151 @@
-"""Draws the next token of every row in one pass: masks, edits, filters, then the draw."""
+"""Draws the next token of every row in one pass: masks, edits and penalties, filters, then the draw.
+
+Its launches are never captured. They are few, and queue behind the forward pass.
+"""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from typica.kernels.reference import Kernels, Step
+from typica.kernels.reference import Kernels
 from typica.kernels.transfer import Array, Staged, upload
-from typica.sampling.edits import EDITS, Edit
+from typica.sampling.edits import AFTER_PENALTIES, BEFORE_PENALTIES, Edit
 from typica.sampling.filters import STAGES, Rows, settings_of
-from typica.sampling.params import OFF, SamplingParams
-from typica.sampling.state import NotableTokens, Purpose, SamplingState
+from typica.sampling.params import SamplingParams
+from typica.sampling.penalties import Penaliser, has_penalties
+from typica.sampling.randomness import Purpose, random_words
+from typica.sampling.state import NotableTokens, SamplingState
 
+_EDITS = BEFORE_PENALTIES + AFTER_PENALTIES
 _IDLE = settings_of(SamplingParams(temperature=0))  # for a row that nobody reads
-_MAX_REPLAYS = 256
+_IDLE_VALUES = np.array(list(_IDLE.values()), np.float32)
+
+
+class _Plan(NamedTuple):
+    """What a sequence's settings come to. It is worked out once, when the sequence joins the batch."""
+
+    settings: bytes  # float32, in the order of `_IDLE`
+    switches: bytes  # whether it has penalties, and then each of `_EDITS`
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "_Plan":
+        settings = np.array(list(settings_of(params).values()), np.float32)
+        switches = [has_penalties(params), *(bool(edit.is_on(params)) for edit in _EDITS)]
+        return cls(settings.tobytes(), bytes(switches))
 
 
 class Sampler:
-    def __init__(
-        self, kernels: Kernels, logits: Tensor, notable: NotableTokens, *, max_rows: int, replay: bool
-    ) -> None:
+    """Turns rows of logits into tokens, each row under its own sequence's settings."""
+
+    def __init__(self, kernels: Kernels, logits: Tensor, notable: NotableTokens, *, max_rows: int) -> None:
         """Works in place on the first rows of `logits`."""
-        self._kernels, self._logits, self._replay = kernels, logits, replay
-        device, vocab_size, max_rows = kernels.device, logits.shape[1], kernels.replay_size(max_rows)
+        self._kernels = kernels
+        self._logits = logits
+        device = kernels.device
+        vocab_size = logits.shape[1]
         self._settings = Staged((len(_IDLE), max_rows), np.float32, device)
         self._keys = Staged((max_rows, 2), np.int32, device)
         self._coins = Staged((max_rows,), np.float32, device)
         self._allowed = Staged((max_rows, math.ceil(vocab_size / 32)), np.int32, device)
         self._special = upload(np.isin(np.arange(vocab_size), list(notable.special)).astype(np.uint8), device)
         self._ends_line = upload(np.array([notable.newline, *notable.end_of_sequence], np.int64), device)
-        self._step_for = lru_cache(_MAX_REPLAYS)(self._prepare_step)
+        self._penaliser = Penaliser(kernels, max_rows, vocab_size)
         self.drawn = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        self._arrange([])
+        self._states: list[SamplingState | None] = []
+        self._plans: dict[SamplingState, _Plan] = {}
 
-    def sample(self, states: Sequence[SamplingState | None]) -> None:
-        """Starts the draws into `self.drawn`."""
+    def sample(self, states: list[SamplingState | None]) -> None:
+        """Starts the draws into `self.drawn`. A row with no state is drawn from, and nobody reads it."""
         if states != self._states:
             self._arrange(states)
-        self._constrain()
-        for edit, members in self._edits:
-            self._edit(edit, members)
+        count = len(states)
+        logits = self._logits[:count]
+        self._constrain(logits)
+        for edit in BEFORE_PENALTIES:
+            self._edit(edit)
+        self._penaliser.apply(logits)
+        for edit in AFTER_PENALTIES:
+            self._edit(edit)
         self._stage_randomness()
-        self._step_for(self._kernels.replay_size(len(states)), self._stages)()
+
+        settings = self._settings_by_name.copy()
+        rows = Rows(
+            self._kernels, logits, settings, self._coins.tensor[:count], self._special, self._ends_line
+        )
+        for name in self._stages:
+            STAGES[name](rows)
+        self._kernels.draw(
+            logits, self._keys.tensor[:count], settings["late_temperature"], self.drawn[:count]
+        )
 
     def survivors(self, rows: Tensor) -> Tensor:
         """The logits that these rows were last drawn from. A greedy row had one candidate."""
-        logits, drawn = self._logits.index_select(0, rows), self.drawn[rows].long().clamp(min=0)[:, None]
-        is_greedy = self._settings.tensor[list(_IDLE).index("is_greedy"), rows] > 0
+        logits = self._logits.index_select(0, rows)
+        drawn = self.drawn[rows].long().clamp(min=0)[:, None]
+        is_greedy = self._settings_by_name["is_greedy"][rows] > 0
         chosen = logits.gather(1, drawn)
         ceiling = torch.full_like(chosen[:, 0], math.inf)
         self._kernels.keep_between(logits, torch.where(is_greedy, math.inf, -ceiling), ceiling)
         return logits.scatter_(1, drawn, chosen)
 
-    def _arrange(self, states: Sequence[SamplingState | None]) -> None:
+    def _arrange(self, states: list[SamplingState | None]) -> None:
         """All that changes only when the batch does."""
         self._states = list(states)
-        live = [(row, state) for row, state in enumerate(states) if state is not None]
-        self._constraints = [(row, state.constraint) for row, state in live if state.constraint is not None]
-        self._edits = []
-        for edit in EDITS:
-            members = [
-                (row, state)
-                for row, state in live
-                if any(getattr(state.params, name) != OFF[name] for name in edit.switches)
-            ]
-            if members:
-                self._edits.append((edit, members))
+        self._live_rows = np.array([row for row, state in enumerate(states) if state is not None], np.int64)
+        self._live = live = [state for state in states if state is not None]
+        self._plans = {state: self._plans.get(state) or _Plan.of(state.params) for state in live}
+        self._streams = np.array([state.stream for state in live], np.uint64)
+        self._constraints = [
+            (row, state.constraint) for row, state in enumerate(states) if state and state.constraint
+        ]
+        settings, switches = (b"".join(parts) for parts in zip(*self._plans.values(), strict=True))
+        self._arrange_settings(np.frombuffer(settings, np.float32).reshape(len(live), -1))
+        is_penalised, *is_edited = np.frombuffer(switches, bool).reshape(len(live), -1).T
+        self._penaliser.arrange(*self._members(is_penalised))
+        self._edited = dict(zip(_EDITS, map(self._members, is_edited), strict=True))
 
-        settings = {row: settings_of(state.params) for row, state in live}
-        self._stages = tuple(
-            name for name in STAGES if any(row[name] != _IDLE[name] for row in settings.values())
-        )
-        self._settings.host.T[:] = list(_IDLE.values())
-        for row, values in settings.items():
-            self._settings.host[:, row] = list(values.values())
+    def _arrange_settings(self, settings: Array) -> None:
+        """`settings` has a row for each live sequence."""
+        is_used = dict(zip(_IDLE, (settings != _IDLE_VALUES).any(0), strict=True))
+        self._stages = [name for name in STAGES if is_used[name]]
+        self._settings.host.T[:] = _IDLE_VALUES
+        self._settings.host.T[self._live_rows] = settings
         self._settings.send(slice(None))
+        self._settings_by_name = dict(zip(_IDLE, self._settings.tensor[:, : len(self._states)], strict=True))
 
-    def _constrain(self) -> None:
+    def _members(self, is_member: Array) -> tuple[Array, list[SamplingState]]:
+        """The rows and states of some of the live sequences."""
+        return self._live_rows[is_member], [self._live[index] for index in is_member.nonzero()[0].tolist()]
+
+    def _constrain(self, logits: Tensor) -> None:
         if self._constraints:
-            rows = len(self._states)
-            self._allowed.host[:rows] = -1
+            rows = slice(len(logits))
+            self._allowed.host[rows] = -1
             for row, constraint in self._constraints:
                 constraint.write_mask(self._allowed.host[row])
-            self._allowed.send(slice(rows))
-            self._kernels.keep_allowed(self._logits[:rows], self._allowed.tensor[:rows])
+            self._allowed.send(rows)
+            self._kernels.keep_allowed(logits, self._allowed.tensor[rows])
 
-    def _edit(self, edit: Edit, members: list[tuple[int, SamplingState]]) -> None:
-        tokens, amounts = zip(*(edit.rule(state) for _, state in members), strict=True)
-        row_starts = np.array([row for row, _ in members]) * self._logits.shape[1]
-        cells = np.concatenate(tokens) + row_starts.repeat([len(part) for part in tokens])
-        if len(cells):
-            operands = (cells, np.concatenate(amounts, dtype=np.float32))
-            edit.apply(
-                self._logits.view(-1), *(upload(operand, self._kernels.device) for operand in operands)
-            )
+    def _edit(self, edit: Edit) -> None:
+        rows, states = self._edited[edit]
+        if not states:
+            return
+        counts, tokens, amounts = edit.rule(states)
+        if len(tokens):
+            cells = rows.repeat(counts) * self._logits.shape[1] + tokens
+            device = self._kernels.device
+            self._logits.view(-1).index_add_(0, upload(cells, device), upload(amounts, device))
 
     def _stage_randomness(self) -> None:
+        places = np.array([len(state.tokens) - state.prompt_length for state in self._live], np.uint64)
+        retries = np.array([state.retries for state in self._live], np.uint64)
         rows = slice(len(self._states))
-        self._keys.host[rows] = self._random_words(Purpose.DRAW)
+        self._keys.host[self._live_rows] = random_words(self._streams, places, retries, Purpose.DRAW)
         self._keys.send(rows)
         if "xtc_probability" in self._stages:
-            self._coins.host[rows] = (self._random_words(Purpose.XTC)[:, 0] & 0xFFFFFF) / 2**24
+            words = random_words(self._streams, places, retries, Purpose.XTC)
+            self._coins.host[self._live_rows] = (words[:, 0] & 0xFFFFFF) / 2**24
             self._coins.send(rows)
-
-    def _random_words(self, purpose: Purpose) -> Array:
-        keys = [state.random_bytes(purpose) if state else bytes(8) for state in self._states]
-        return np.frombuffer(b"".join(keys), np.int32).reshape(-1, 2)
-
-    def _prepare_step(self, size: int, stages: tuple[str, ...]) -> Step:
-        logits, keys, coins, drawn = (
-            t[:size] for t in (self._logits, self._keys.tensor, self._coins.tensor, self.drawn)
-        )
-        settings = dict(zip(_IDLE, self._settings.tensor[:, :size], strict=True))
-
-        def step() -> None:
-            rows = Rows(self._kernels, logits, settings.copy(), coins, self._special, self._ends_line)
-            for name in stages:
-                STAGES[name](rows)
-            self._kernels.draw(logits, keys, rows.settings["late_temperature"], drawn)
-
-        if not self._replay:
-            return step
-        unfiltered = logits.clone()  # capturing may run the step
-        replay = self._kernels.capture(step, only_kernels=False)
-        logits.copy_(unfiltered)
-        return replay

@@ -1,15 +1,9 @@
 """What the sampler knows of the model, and of each sequence."""
 
-import hashlib
-import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
-from functools import cached_property
-from typing import Protocol, Self
-
-import numpy as np
+from typing import NamedTuple, Protocol, Self
 
 from typica.kernels.transfer import Array
 from typica.sampling.params import SamplingParams
@@ -45,9 +39,12 @@ class Constraint(Protocol):
     def roll_back(self, tokens: int) -> None: ...
 
 
-class Purpose(IntEnum):
-    DRAW = 0
-    XTC = 1
+class Additions(NamedTuple):
+    """Amounts to add to logits, listed sequence after sequence."""
+
+    counts: Sequence[int] | Array  # how many of the tokens belong to each sequence
+    tokens: Array
+    amounts: Array  # float32
 
 
 @dataclass(eq=False)
@@ -55,8 +52,7 @@ class SamplingState:
     params: SamplingParams
     tokens: "array[int]"  # the prompt, then the reply so far; the engine appends to it
     prompt_length: int
-    seed: int
-    choice: int = 0
+    stream: int  # of random numbers
     end_ids: frozenset[int] = frozenset()
     newline: int = -1
     dry_breakers: frozenset[int] = frozenset()
@@ -68,17 +64,13 @@ class SamplingState:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def reply(self) -> Array:
-        return np.frombuffer(self.tokens[self.prompt_length :], np.int32)
-
-    @cached_property
-    def distinct_prompt_tokens(self) -> Array:
-        return np.unique(np.frombuffer(self.tokens[: self.prompt_length], np.int32))
-
-    def random_bytes(self, purpose: Purpose) -> bytes:
-        """Eight bytes that depend on nothing else in the batch, nor on how the sequence was scheduled."""
-        key = struct.pack("<5Q", self.seed % 2**64, self.choice, self.generated, purpose, self.retries)
-        return hashlib.blake2b(key, digest_size=8).digest()
+    def banned_now(self) -> Collection[int]:
+        """The tokens that may not stand at the next place of the reply."""
+        place = self.generated
+        vetoed = self.vetoes.get(place, ())
+        if self.params.ban_eos_token or place < self.params.min_tokens:
+            return [*vetoed, *self.end_ids]
+        return vetoed
 
     def veto(self, index: int) -> None:
         """The reply is about to be cut back to `index` tokens, and must not go on as it did."""

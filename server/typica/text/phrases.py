@@ -16,6 +16,10 @@ class Phrases:
     def __init__(self, phrases: Iterable[str], *, ignore_case: bool = False) -> None:
         self._fold = str.casefold if ignore_case else str
         self._sorted = sorted({self._fold(phrase) for phrase in phrases if phrase})
+        self._initials = {phrase[0] for phrase in self._sorted}
+
+    def may_start_in(self, text: str) -> bool:
+        return not self._initials.isdisjoint(self._fold(text))
 
     def search(self, text: str, searched: int) -> Search:
         """Looks for phrases that end after the first `searched` characters."""

@@ -31,8 +31,10 @@ class ReplyText(Generic[Tag]):
         self._unfinished = b""
 
     def push(self, tag: Tag, data: bytes, *, may_stop: bool = True) -> Verdict[Tag]:
-        before = "".join(held.text for held in self._held)
         new, unfinished = decode_whole_characters(self._unfinished + data)
+        if not (self._held or unfinished or self._stops.may_start_in(new) or self._banned.may_start_in(new)):
+            return Verdict([(tag, new)])  # as for nearly every token
+        before = "".join(held.text for held in self._held)
         self._held.append(_Held(tag, new, self._unfinished))
         self._unfinished, text = unfinished, before + new
 

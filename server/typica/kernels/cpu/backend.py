@@ -23,9 +23,19 @@ from typica.kernels.cpu.layers import (
 from typica.kernels.cpu.memory import Matrix
 from typica.kernels.cpu.packing import PackedLinear, pack_linear
 from typica.kernels.cpu.program import Operation
-from typica.kernels.cpu.sampling import AllowedJob, BandJob, BetweenJob, DrawJob, StatsJob
+from typica.kernels.cpu.sampling import AllowedJob, BandJob, BetweenJob, DrawJob, PenaltyJob, StatsJob
 from typica.kernels.cpu.tile import PANEL_WIDTH
-from typica.kernels.operands import BLOCK_SIZE, Attention, Band, Batch, KVCache, Linear, Norm, RowStats
+from typica.kernels.operands import (
+    BLOCK_SIZE,
+    Attention,
+    Band,
+    Batch,
+    KVCache,
+    Linear,
+    Norm,
+    Penalties,
+    RowStats,
+)
 from typica.kernels.reference import Kernels, Step
 
 _ACTIVATIONS = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH}
@@ -37,7 +47,7 @@ class CpuKernels(Kernels):
     """For float32 and bfloat16. With `quantize`, linear layers keep their weights in int8."""
 
     name = "cpu"
-    capture_is_cheap = True
+    replays = "programs"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: bool = False) -> None:
         super().__init__(device, dtype)
@@ -47,9 +57,7 @@ class CpuKernels(Kernels):
         self._scratch = torch.empty(self._threads * _SCRATCH_SIZE, dtype=torch.uint8)
         self._captured: list[bytes] | None = None
 
-    def capture(self, step: Step, *, only_kernels: bool) -> Step:
-        if not only_kernels:
-            return step
+    def capture(self, step: Step) -> Step:
         entries: list[bytes] = []
         self._captured = entries
         try:
@@ -151,6 +159,10 @@ class CpuKernels(Kernels):
         out = torch.empty(len(RowStats._fields), rows)
         self._submit(Operation.ROW_STATS, rows, StatsJob(_matrix(logits), _matrix(out), counts))
         return RowStats(*out.unbind())
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        job = PenaltyJob(_matrix(logits), *map(_address, penalties))
+        self._submit(Operation.PENALISE, len(penalties.rows), job)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
         self._submit(Operation.KEEP_ALLOWED, logits.shape[0], AllowedJob(_matrix(logits), _matrix(allowed)))

@@ -40,6 +40,7 @@ class Operation(IntEnum):
     WRITE_CACHE = auto()
     ATTEND = auto()
     ROW_STATS = auto()
+    PENALISE = auto()
     KEEP_ALLOWED = auto()
     KEEP_BETWEEN = auto()
     KEEP_BAND = auto()
@@ -60,6 +61,8 @@ def _run_task(operation: int, job: int, task: int, scratch: int) -> None:
         attention.attend(_read(attention.AttentionJob, job), task, scratch)
     elif operation == Operation.ROW_STATS:
         sampling.row_stats(_read(sampling.StatsJob, job), task)
+    elif operation == Operation.PENALISE:
+        sampling.penalise(_read(sampling.PenaltyJob, job), task)
     elif operation == Operation.KEEP_ALLOWED:
         sampling.keep_allowed(_read(sampling.AllowedJob, job), task)
     elif operation == Operation.KEEP_BETWEEN:

@@ -52,6 +52,18 @@ class StatsJob(NamedTuple):
     counts: int
 
 
+class PenaltyJob(NamedTuple):
+    logits: Matrix
+    rows: int
+    slots: int
+    since: int
+    repetition: int
+    frequency: int
+    presence: int
+    last_seen: int
+    counts: int
+
+
 class AllowedJob(NamedTuple):
     logits: Matrix
     allowed: Matrix
@@ -131,6 +143,26 @@ def _count(logits: Matrix, peak: float, out: Matrix, row: int) -> None:
 def _mask(logits: Matrix, column: int, lanes: int) -> None:
     z = _logits(logits, column)
     store(logits, 0, column, where(lanes & (z < math.inf), -math.inf, z))
+
+
+@kernel
+def penalise(job: PenaltyJob, index: int) -> None:
+    logits = _row(job.logits, read_int(job.rows, index))
+    slot = read_int(job.slots, index)
+    last_seen = floats(job.last_seen, logits.width)
+    counts = floats(job.counts, logits.width)
+    since = read_float(job.since, index)
+    factor = read_float(job.repetition, index)
+    frequency = read_float(job.frequency, index)
+    presence = read_float(job.presence, index)
+    for column in range(0, logits.width, LANES):
+        is_recent = load(last_seen, slot, column) > since
+        count = load(counts, slot, column)
+        is_counted = count > 0.0
+        if is_recent | is_counted:
+            z = load(logits, 0, column)
+            z = where(is_recent, where(z > 0.0, z / factor, z * factor), z)
+            store(logits, 0, column, where(is_counted, z - (count * frequency + presence), z))
 
 
 @kernel

@@ -1,18 +1,19 @@
 """The primitives on an NVIDIA GPU: cuBLAS for the layers' products, Triton for the rest."""
 
+import math
+
 import torch
-import triton
 from torch import Tensor
 from torch.nn import functional
 
 from typica.kernels.cuda import layers
-from typica.kernels.cuda.attention import attend
+from typica.kernels.cuda.attention import PagedAttention
 from typica.kernels.cuda.band import keep_band
 from typica.kernels.cuda.draw import draw
 from typica.kernels.cuda.graphs import GraphRecorder
 from typica.kernels.cuda.placement import place
-from typica.kernels.cuda.rows import keep_allowed, keep_between, row_stats
-from typica.kernels.operands import Attention, Band, Batch, KVCache, Linear, Norm, RowStats
+from typica.kernels.cuda.rows import keep_allowed, keep_between, penalise, row_stats
+from typica.kernels.operands import Attention, Band, Batch, KVCache, Linear, Norm, Penalties, RowStats
 from typica.kernels.reference import Kernels, Step
 
 
@@ -20,20 +21,20 @@ class CudaKernels(Kernels):
     """With `TRITON_INTERPRET=1` these also run on CPU tensors, slowly and without graphs."""
 
     name = "cuda"
+    replays = "graphs"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, max_sequences: int = 512) -> None:
         super().__init__(device, dtype)
         self._recorder = GraphRecorder(device) if device.type == "cuda" else None
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)  # Triton launches on the current device, wherever a tensor is
+        self._attention = PagedAttention(device, self.replay_size(max_sequences))
 
-    def replay_size(self, rows: int) -> int:
+    def replay_size(self, tokens: int) -> int:
         """1, 2, 4, then multiples of 8; above 128, eight sizes to each doubling."""
-        power_of_two = triton.next_power_of_2(rows)
+        power_of_two = 1 << (tokens - 1).bit_length()
         step = min(power_of_two, max(8, power_of_two // 16))
-        return triton.cdiv(rows, step) * step
+        return math.ceil(tokens / step) * step
 
-    def capture(self, step: Step, *, only_kernels: bool) -> Step:
+    def capture(self, step: Step) -> Step:
         return step if self._recorder is None else self._recorder.capture(step)
 
     def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -50,10 +51,14 @@ class CudaKernels(Kernels):
         layers.logits(x, head, soft_cap, out)
 
     def attend(self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        return attend(place(qkv, attention, cache, batch), attention, cache, batch)
+        queries = place(qkv, attention, cache, batch)
+        return self._attention.attend(queries, attention, cache, batch)
 
     def row_stats(self, logits: Tensor, *, counts: bool = False) -> RowStats:
-        return row_stats(logits)
+        return row_stats(logits, counts)
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        penalise(logits, penalties)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
         keep_allowed(logits, allowed)

@@ -45,7 +45,7 @@ def keep_band(logits: Tensor, band: Band) -> None:
 
 
 # The band comes field by field, since Triton would specialise on the alignment of a tuple's members.
-@triton.jit(do_not_specialize=Band._fields)
+@triton.jit(do_not_specialize=[name for name in Band._fields if name != "unscaled"])
 def _search(
     logits: tl.tensor,
     centre: tl.tensor,
@@ -90,7 +90,7 @@ def _sift_chunk(
     length_counter: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
-    tokens, present = own_chunk(VOCAB)
+    tokens, present = own_chunk(VOCAB, BACKWARDS=True)
     logit, distance = _measure(row, tokens, present, band)
     low, high, _ = _first_bracket(band, tallies, VOCAB)
     undecided = _sift(row + tokens, present, logit, distance, low, high, band)

@@ -23,9 +23,14 @@ def own_row(matrix: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def own_chunk(VOCAB: tl.constexpr) -> tl.tuple:
-    """This program's token ids, and which of them exist."""
-    tokens = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+def own_chunk(VOCAB: tl.constexpr, BACKWARDS: tl.constexpr = False) -> tl.tuple:
+    """This program's token ids, and which of them exist.
+
+    Many rows outgrow the card's L2 cache. Passes that follow each other go in opposite directions, so
+    that each starts with what the one before has left there.
+    """
+    chunk = tl.num_programs(1) - 1 - tl.program_id(1) if BACKWARDS else tl.program_id(1)
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     return tokens, tokens < VOCAB
 
 
