@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -11,10 +12,20 @@ if not HAS_GPU:
 from tests.models import SMOL, save_tiny_model  # noqa: E402
 from tests.serving import serve  # noqa: E402
 
+needs_simulation = pytest.mark.skipif(HAS_GPU, reason="the simulated device needs Triton's interpreter")
+
 settings.register_profile("typica", deadline=None, derandomize=True, database=None, max_examples=60)
 settings.load_profile("typica")
 
 TUNED = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bounds_checks():
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        from tests.simulated_cuda import interpreter
+
+        interpreter.install()
 
 
 def make_kernels(name, dtype=torch.float32):
