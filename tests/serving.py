@@ -57,6 +57,21 @@ class Server:
         return float(found[1]) if found else 0.0
 
 
+def last_words(*arguments, **environment):
+    """The one line with which `typica serve` refuses to start."""
+    command = [*TYPICA, "serve", *map(str, arguments)]
+    result = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | {"TYPICA_PORT": "0"} | environment,
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert result.stderr.splitlines()[-1].startswith("typica: ")
+    return result.stderr.splitlines()[-1]
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,7 +1,6 @@
 """Each way in which `typica serve` cannot start ends in one line that says what to do."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,22 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.models import save_tiny_model, tiny_config
-from tests.serving import TYPICA, serve
+from tests.serving import last_words, serve
 from typica.text.tokenizer import byte_tokenizer
-
-
-def last_words(*arguments, **environment):
-    command = [*TYPICA, "serve", *map(str, arguments)]
-    result = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=os.environ | {"TYPICA_PORT": "0"} | environment,
-    )
-    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
-    assert result.stderr.splitlines()[-1].startswith("typica: ")
-    return result.stderr.splitlines()[-1]
 
 
 def test_a_busy_port():

@@ -5,7 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from typica.cli import lab, serve, tokenize
+from typica.cli import doctor, lab, serve, tokenize
 from typica.errors import TypicaError
 
 
@@ -26,6 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve.serve)
+app.command()(doctor.doctor)
 app.command()(lab.analyze)
 app.command()(lab.tune)
 app.command()(tokenize.tokenize)

@@ -1,14 +1,12 @@
 """`typica serve`. Its options are the fields of `Settings`."""
 
-import inspect
 import socket
-from typing import Annotated, Any
+from typing import Any
 
 import typer
-from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from typica.cli.imports import keep_torch_out
+from typica.cli.options import read_settings, signature_for
 from typica.errors import TypicaError
 from typica.settings import Settings
 
@@ -17,7 +15,7 @@ def serve(**options: Any) -> None:
     """Serve a model over an OpenAI-compatible API. Each option is also a variable, such as TYPICA_PORT."""
     from typica.engine.process import engine_process
 
-    settings = _read_settings({name: value for name, value in options.items() if value not in (None, [])})
+    settings = read_settings(options)
     if not (settings.is_loopback or settings.api_key or settings.no_auth):
         raise TypicaError(
             f"Anyone who can reach {settings.host} could use the server: "
@@ -29,16 +27,6 @@ def serve(**options: Any) -> None:
         from typica.api.server import run_server  # slow to import, so the engine has been started first
 
         run_server(settings, listener, link)
-
-
-def _read_settings(given: dict[str, Any]) -> Settings:
-    try:
-        return Settings(**given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        option = "MODEL" if name == "model" else _flag(name)
-        raise TypicaError(f"{option} (TYPICA_{name.upper()}): {problem['msg']}.") from None
 
 
 def _bind(settings: Settings) -> socket.socket:
@@ -53,25 +41,4 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Typer only collects what was typed; `Settings` adds the variables and the defaults, and validates."""
-    description = " ".join(str(field.description).split())
-    shown = False if field.default in (None, [], False) or field.is_required() else str(field.default)
-    if name == "model":
-        info = typer.Argument(help=description, metavar="MODEL", show_default=False)
-    else:
-        negation = f"/{_flag('no_' + name)}" if field.default is True else ""
-        info = typer.Option(_flag(name) + negation, help=description, show_default=shown)
-    kind: Any = field.annotation
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
-    )
-
-
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [_parameter(name, field) for name, field in Settings.model_fields.items()]
-)
+serve.__signature__ = signature_for(Settings.model_fields)  # type: ignore[attr-defined]

@@ -1,0 +1,30 @@
+"""`typica doctor`. It takes the options of `typica serve` that bear on the device and on memory."""
+
+import os
+from typing import Any
+
+import typer
+
+from typica.cli.options import read_settings, signature_for
+from typica.engine.config import EngineConfig
+
+
+def doctor(**options: Any) -> None:
+    """Check this machine, and how much context MODEL would get on it. No weights are downloaded."""
+    from typica.engine.diagnosis import NO_MODEL, Diagnosis
+    from typica.logs import configure_logging
+
+    configure_logging()
+    model = options["model"] or os.environ.get("TYPICA_MODEL") or NO_MODEL
+    diagnosis = Diagnosis(read_settings(options | {"model": model}))
+    for subject, finding in diagnosis.findings():
+        typer.echo(f"{subject:<16}{finding}")
+    typer.echo("\nProblems:" if diagnosis.problems else "\nNo problems were found.")
+    for problem in diagnosis.problems:
+        typer.echo(f"- {problem}")
+    raise typer.Exit(1 if diagnosis.problems else 0)
+
+
+doctor.__signature__ = signature_for(  # type: ignore[attr-defined]
+    name for name in EngineConfig.model_fields if name != "load_format"
+)

@@ -1,0 +1,116 @@
+"""What `typica doctor` finds. It starts a real engine, on random weights, and reports how that went."""
+
+import platform
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+import psutil
+import torch
+from transformers import LlamaConfig
+
+import typica
+from typica.engine.config import EngineConfig
+from typica.engine.loop import Engine
+from typica.engine.startup import find_device, start_engine
+from typica.errors import TypicaError
+from typica.kernels.devices import spare_memory
+from typica.kernels.gpu_host import GpuHost
+from typica.kernels.operands import BLOCK_SIZE
+from typica.kernels.reference import PRIMITIVES
+from typica.text.tokenizer import byte_tokenizer
+
+NO_MODEL = ""
+
+_GB = 2**30
+_STAND_IN = LlamaConfig(
+    vocab_size=8200,
+    hidden_size=128,
+    intermediate_size=128,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    dtype=torch.bfloat16,
+)
+_STAND_IN_SIZES = {"max_model_len": 64, "max_num_seqs": 2, "max_step_tokens": 4, "kv_cache_gb": 0.01}
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: object
+
+
+class Diagnosis:
+    """`findings` come one by one, since a kernel may crash the process. `problems` is complete after them."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config.model_copy(update={"load_format": "dummy"})
+        self.problems: list[str] = []
+
+    def findings(self) -> Iterator[Finding]:
+        yield from _software(GpuHost.probe())
+        try:
+            yield from _hardware(find_device(self._config).device)
+            engine = self._start()
+        except TypicaError as error:
+            self.problems.append(str(error))
+            return
+        self.problems += dict.fromkeys(engine.fallbacks.values())
+        yield from _checks(engine)
+        if self._config.model != NO_MODEL:
+            yield Finding("model", self._config.model)
+            yield Finding("context", f"{engine.capacity.context} tokens")
+            yield Finding(
+                "KV cache", f"{engine.capacity.blocks * BLOCK_SIZE} tokens, for all requests together"
+            )
+
+    @torch.inference_mode()
+    def _start(self) -> Engine:
+        if self._config.model != NO_MODEL:
+            return start_engine(self._config, byte_tokenizer())
+        with tempfile.TemporaryDirectory() as folder:
+            _STAND_IN.save_pretrained(folder)
+            config = self._config.model_copy(update={"model": folder, **_STAND_IN_SIZES})
+            return start_engine(config, byte_tokenizer())
+
+
+def _software(host: GpuHost) -> Iterator[Finding]:
+    yield Finding("Typica", typica.__version__)
+    yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
+    build = f"built for CUDA {host.torch_cuda}" if host.torch_cuda else "a CPU build"
+    yield Finding("torch", f"{torch.__version__}, {build}")
+    yield Finding("Triton", host.triton or "not installed")
+    yield Finding("transformers", metadata.version("transformers"))
+    yield Finding("Numba", metadata.version("numba"))
+    driver = "none"
+    if host.driver:
+        version = host.driver_version or "of unknown version"
+        driver = f"{version}, for CUDA up to {host.driver.cuda_major}.{host.driver.cuda_minor}"
+    yield Finding("NVIDIA driver", driver)
+    yield Finding("NVIDIA card", "present" if host.shows_card else "none")
+    yield Finding("C compiler", host.compiler or "none")
+    yield Finding("Python.h", host.python_header or "none")
+
+
+def _hardware(device: torch.device) -> Iterator[Finding]:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        description = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
+        _, total = torch.cuda.mem_get_info(device)
+    else:
+        description = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+        total = psutil.virtual_memory().total
+    yield Finding("device", f"{device}: {description}")
+    yield Finding("memory", f"{spare_memory(device) / _GB:.1f} GB free of {total / _GB:.1f}")
+
+
+def _checks(engine: Engine) -> Iterator[Finding]:
+    kernels = engine.kernels
+    yield Finding("kernels", f"{kernels.name}, in {str(kernels.dtype).removeprefix('torch.')}")
+    unreplaced = "plain torch" if kernels.name == "reference" else "ok"
+    for primitive in PRIMITIVES:
+        yield Finding(
+            f"  {primitive}", "replaced by plain torch" if primitive in engine.fallbacks else unreplaced
+        )
+    yield Finding("  graphs", "ok" if engine.replays else "off")
