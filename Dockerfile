@@ -10,13 +10,15 @@ RUN apt-get update \
 
 
 FROM python AS build
+# 13 needs driver 580 on the host, and 12 driver 525.
+ARG CUDA=13
 ENV PATH=/opt/typica/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
 # The dependencies first, so that a change to the sources downloads nothing.
-COPY pyproject.toml constraints.txt ./
+COPY pyproject.toml constraints.txt constraints-cuda${CUDA}.txt ./
 RUN python3 -m venv /opt/typica \
     && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt
+    && pip install --constraint constraints.txt --constraint "constraints-cuda${CUDA}.txt" --requirement requirements.txt
 COPY README.md ./
 COPY server server
 RUN pip install --no-deps .
@@ -31,7 +33,9 @@ RUN apt-get update \
     && useradd --uid 10001 --create-home typica \
     && install --directory --owner typica --group typica /models /kernels
 COPY --from=build /opt/typica /opt/typica
-ENV PATH=/opt/typica/bin:$PATH \
+# Some hosts, such as GKE's, mount the driver under /usr/local/nvidia and tell the linker nothing.
+ENV PATH=/opt/typica/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     HF_HOME=/models \
     NUMBA_CACHE_DIR=/kernels/numba \
     TRITON_CACHE_DIR=/kernels/triton \

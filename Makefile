@@ -1,18 +1,20 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
+CONSTRAINTS := constraints.txt constraints-cuda$(CUDA).txt
 
 .PHONY: install serve test test-cuda lint docs bench bench-wide bench-peers gpu
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	$(BIN)/pip install $(CONSTRAINTS:%=--constraint %) --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install $(CONSTRAINTS:%=--constraint %) --editable '.[dev]'
 	touch $@
 
 serve: .venv/installed
@@ -39,6 +41,7 @@ bench: .venv/installed
 
 bench-wide: .venv/installed
 	$(BIN)/python -m benchmarks.sampler $(if $(TEXTS),--texts $(TEXTS))
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.wide $(if $(TEXTS),--texts $(TEXTS))
 
 bench-peers:
@@ -53,5 +56,5 @@ gpu: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu: export PYTHONPATH := server$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: export HF_HUB_OFFLINE := 1
 gpu:
-	$(GPU_PYTHON) -m pytest -q -m cuda tests/kernels tests/sampling tests/model tests/engine --ignore tests/kernels/test_cuda_compile.py
+	$(GPU_PYTHON) -m pytest -q -m cuda --ignore tests/api --ignore tests/lab --ignore tests/kernels/test_cuda_compile.py
 	$(GPU_PYTHON) -m benchmarks.gpu

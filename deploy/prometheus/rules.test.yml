@@ -155,3 +155,18 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: a keeps preempting. Enlarge the KV cache or lower --max-num-seqs.
+
+  - name: one replica has replaced a kernel
+    interval: 1m
+    input_series:
+      - series: typica_fallbacks{instance="a"}
+        values: 2x5
+      - series: typica_fallbacks{instance="b"}
+        values: 0x5
+    alert_rule_test:
+      - alertname: TypicaFallback
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a runs a slower form of something. Its log says what and why.

@@ -35,6 +35,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps restarting."
 
+      - alert: TypicaFallback
+        expr: typica_fallbacks > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} runs a slower form of something. Its log says what and why."
+
       - alert: TypicaQueueFull
         expr: sum(rate(typica_http_responses_total{status="429"}[5m])) > 0
         for: 10m
