@@ -1,121 +1,148 @@
-"""Times the sampler, and Llama-3.1-8B's shape through the server, on a GPU. It downloads nothing."""
+"""Times the sampler, the host's share of a step, and Llama-3.1-8B's shape through the server, on a GPU.
+
+The weights are random, so it downloads nothing.
+"""
 
 import argparse
+import json
 import random
+import statistics
 import string
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks import contenders, servers
-from benchmarks.floors import Machine
-from benchmarks.sampler import EXTENDED, typicas_seconds
+from benchmarks import host, servers
+from benchmarks.floors import Machine, wait_for_device
+from benchmarks.sampler import EXTENDED, typical_sampling
+from benchmarks.shapes import LLAMA_8B, REHEARSAL
 from benchmarks.tables import print_head, print_row
+from typica.engine.config import EngineConfig
+from typica.engine.startup import start_engine
 from typica.text.tokenizer import byte_tokenizer
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-REHEARSAL = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 1024}
 WORKLOADS = [(1, 125, 0.8), (64, 1000, 0.7)]  # streams, context, and the share of the floor to reach
 NEW_TOKENS = 256
+# Random weights give nearly level logits. This temperature brings their entropy down to a real model's.
+SHARP = {"temperature": 0.25}
 
 
-def time_sampler(device, vocab_size):
-    print_head("sampler rows", "Triton", "sort-based torch", "ratio", "target")
+def device_seconds(sample, buffer, batches):
+    """As in a step: the launches queue behind other work, and the logits have just been written."""
+    matrix = torch.randn(8192, 8192, device=buffer.device, dtype=torch.bfloat16)
+    times = []
+    for batch in batches:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(4):
+            matrix @ matrix
+        buffer.copy_(batch)
+        start.record()
+        sample()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return statistics.median(times)
+
+
+def time_sampler(vocab_size):
+    print_head("rows", "the sampler's time on the device", "sort-based torch", "ratio")
     for rows in (1, 64, 128, 256):
         # Zipf's law, steep enough for an entropy of 2 to 3 nats, as in a real model.
-        ranks = torch.rand(4, rows, vocab_size, device=device).argsort(-1) + 1
+        ranks = torch.rand(4, rows, vocab_size, device="cuda").argsort(-1) + 1
         batches = list(-1.6 * ranks.log()) * 5
-        ours, sorting = typicas_seconds(batches), typicas_seconds(batches, tuned=False)
-        print_row(
-            rows,
-            f"{ours * 1e6:.0f} µs",
-            f"{sorting * 1e6:.0f} µs",
-            f"{sorting / ours:.1f}x",
-            "3x" if rows == 1 else "10x",
+        buffer = batches[0].clone()
+        ours, sorting = (
+            device_seconds(typical_sampling(buffer, tuned=tuned), buffer, batches) for tuned in (True, False)
         )
+        print_row(rows, f"{ours * 1e6:.0f} µs", f"{sorting * 1e6:.0f} µs", f"{sorting / ours:.1f}x")
+
+
+@torch.inference_mode()
+def time_in_process(folder, device, config):
+    """In a process of its own, so that its memory is free again for the server."""
+    machine = Machine.measure(device)
+    if device == "cuda":
+        time_sampler(config.vocab_size)
+    settings = EngineConfig(model=folder, device=device, load_format="dummy", max_num_seqs=256)
+    engine = start_engine(settings, byte_tokenizer())
+    # The device is idle when each step starts, so the step's one wait takes no time.
+    host.print_host_times(engine, ["typical", "with penalties"], (1, 256), (200,), wait_for_device)
+    return machine
 
 
 def random_prompts(count, length):
     return ["".join(random.choices(string.ascii_letters, k=length)) for _ in range(count)]
 
 
-def decode_rate(server, prompts, sampling):
-    """The best of two, after a run that puts the prompts in the prefix cache."""
-    bodies = [
-        {"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": True, **sampling} for prompt in prompts
-    ]
-    return max([servers.tokens_per_second(server.streams(bodies)) for _ in range(3)][1:])
+def decode_rates(server, prompts, samplings):
+    """Each one's best of two turns, after a turn that puts the prompts in the prefix cache."""
+
+    def rate(sampling):
+        fields = {"max_tokens": NEW_TOKENS, "ignore_eos": True, **sampling}
+        return servers.tokens_per_second(server.streams([{"prompt": prompt, **fields} for prompt in prompts]))
+
+    server.streams([{"prompt": prompt, "max_tokens": 1} for prompt in prompts])
+    turns = [list(map(rate, samplings)) for _ in range(2)]
+    return list(map(max, zip(*turns, strict=True)))
 
 
-def time_serving(device, config):
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        with servers.typica(
-            folder, "--load-format", "dummy", "--dtype", "bfloat16", "--device", device
-        ) as server:
-            print(f"\nThe server was ready in {server.start_seconds:.0f} s.")
-            rates = [
-                [
-                    decode_rate(server, random_prompts(streams, context), sampling)
-                    for sampling in ({"temperature": 0}, EXTENDED)
-                ]
-                for streams, context, _ in WORKLOADS
-            ]
-
-    machine = Machine.measure(device)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    tokenizer = byte_tokenizer()
-    tokenizer.pad_token = tokenizer.eos_token
-    generate = contenders.transformers_generate(model, tokenizer)
-    print(f"Tokens per second while decoding. The floor is from {machine}.")
-    print_head(
-        "streams",
-        "context",
-        "greedy",
-        "of the floor",
-        "target",
-        "typical",
-        "beside greedy",
-        "transformers, greedy",
-    )
-    for (streams, context, target), (greedy, typical) in zip(WORKLOADS, rates, strict=True):
+def time_serving(server, config, machine):
+    print(f"\nTokens per second while decoding. The floor is from {machine}.")
+    print_head("streams", "context", "greedy", "of the floor", "target", "typical", "beside greedy")
+    for streams, context, target in WORKLOADS:
+        greedy, typical = decode_rates(
+            server, random_prompts(streams, context), [{"temperature": 0}, EXTENDED]
+        )
         floor = streams / machine.step(config, streams, context + NEW_TOKENS / 2)
-        _, prefill, whole = (
-            generate(random_prompts(streams, context), tokens, False) for tokens in (2, 1, 65)
-        )
         shares = f"{greedy / floor:.0%}", f"{target:.0%}"
-        theirs = f"{streams * 64 / (whole - prefill):.0f}"
         print_row(
-            streams,
-            context,
-            f"{greedy:.0f}",
-            *shares,
-            f"{typical:.0f}",
-            f"{typical / greedy - 1:+.1%}",
-            theirs,
+            streams, context, f"{greedy:.0f}", *shares, f"{typical:.0f}", f"{typical / greedy - 1:+.1%}"
         )
 
 
-@torch.inference_mode()
+def compare_seeded_texts(server, count=16, length=32):
+    """Each prompt alone, alone again, and then with the others. They are too short to be cached."""
+
+    def replies(prompts, sampling):
+        body = {"prompt": prompts, "max_tokens": length, "seed": 1, "ignore_eos": True, "trace": True}
+        choices = json.loads(server.post("/v1/completions", body | sampling))["choices"]
+        return [[token["id"] for token in choice["trace"]] for choice in choices]
+
+    def changes(ours, theirs):
+        agreeing = [
+            next((place for place in range(length) if one[place] != other[place]), length)
+            for one, other in zip(ours, theirs, strict=True)
+        ]
+        changed = sum(places < length for places in agreeing)
+        return f"{changed} of {count} texts; {changed / (sum(agreeing) + changed):.1%} a token"
+
+    prompts = random_prompts(count, 24)
+    print_head("seeded texts that change", "when sent again", "in a batch")
+    for name, sampling in [("plain", SHARP), ("typical", SHARP | EXTENDED)]:
+        alone, again = ([replies([prompt], sampling)[0] for prompt in prompts] for _ in range(2))
+        print_row(name, changes(alone, again), changes(alone, replies(prompts, sampling)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="run a tiny shape on the CPU, to try this script"
-    )
+    parser.add_argument("--rehearse", action="store_true", help="try this script on a tiny shape, on the CPU")
     rehearse = parser.parse_args().rehearse
     if not rehearse and not torch.cuda.is_available():
         parser.exit(1, "torch sees no GPU here.\n")
-    device, shape = ("cpu", REHEARSAL) if rehearse else ("cuda", LLAMA_8B)
+    device, config = ("cpu", REHEARSAL) if rehearse else ("cuda", LLAMA_8B)
     print("A rehearsal on the CPU" if rehearse else torch.cuda.get_device_name())
-    time_sampler(device, shape["vocab_size"])
-    if not rehearse:
-        torch.cuda.empty_cache()
-    time_serving(
-        device,
-        LlamaConfig(num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192, **shape),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+            machine = apart.submit(time_in_process, folder, device, config).result()
+        with servers.typica(folder, "--load-format", "dummy", "--device", device) as server:
+            print(f"\nThe server was ready in {server.start_seconds:.0f} s.")
+            if b"\ntypica_fallbacks 0.0\n" not in server.get("/metrics"):
+                parser.exit(1, "Something was replaced by a slower form: run `typica doctor`.\n")
+            time_serving(server, config, machine)
+            compare_seeded_texts(server)
 
 
 if __name__ == "__main__":
