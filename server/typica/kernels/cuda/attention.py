@@ -117,8 +117,8 @@ def _tiling(group: int, padded_size: int, element_size: int, decode: bool) -> Ti
     fewest_rows = max(triton.next_power_of_2(group), 16)
     if decode:
         return Tiling(fewest_rows, keys, shortest_part=128, warps=4, stages=3)
-    # float32 gets no help from the matrix units, and more rows would spill out of the registers.
-    rows = fewest_rows if element_size == 4 else max(fewest_rows, 2 * keys)
+    # The queries stay in shared memory too. float32 gets no help from the matrix units, and would spill.
+    rows = fewest_rows if element_size == 4 else max(fewest_rows, 128 if padded_size <= 128 else keys)
     return Tiling(rows, keys, shortest_part=512, warps=8 if rows >= 64 else 4, stages=3)
 
 

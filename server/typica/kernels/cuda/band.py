@@ -39,7 +39,7 @@ def keep_band(logits: Tensor, band: Band) -> None:
     lists = torch.empty_like(logits, dtype=torch.int32)
     lengths = logits.new_empty(rows, dtype=torch.int32)
     operands = (logits, *band, tallies, lists, lengths, vocab)
-    _search[grid](*operands, STAGE="tally")
+    _search[grid](*operands, STAGE="tally", num_warps=8)
     _search[grid](*operands, STAGE="sift", num_warps=8)
     _search[(rows,)](*operands, STAGE="settle", num_warps=8)
 
