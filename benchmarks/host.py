@@ -69,6 +69,7 @@ def idle_engine():
         kernels=IdleKernels(),
         vocab_size=LLAMA_8B.vocab_size,
         replayable=True,
+        short_rope=None,
         attentions=[Attention(4096, 1, 1, 1.0)],
         forward=lambda batch, caches, rows, logits: logits.zero_() if is_starting else None,
     )

@@ -12,6 +12,7 @@ from benchmarks.floors import wait_for_device
 from benchmarks.prose import MODEL, Prose, add_texts_option
 from benchmarks.tables import print_head, print_row
 from typica.kernels.devices import choose_kernels
+from typica.sampling.masks import Bans
 from typica.sampling.params import SamplingParams
 from typica.sampling.sampler import Sampler
 from typica.sampling.state import NotableTokens, SamplingState
@@ -37,9 +38,9 @@ def typical_sampling(buffer, *, tuned=True):
     kernels = choose_kernels(buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1)
     notable = NotableTokens.within(buffer.shape[1], [2], range(17), 0)
     sampler = Sampler(kernels, buffer, notable, max_rows=len(buffer))
-    states = [
-        SamplingState(SamplingParams(**EXTENDED), array("i", [0]), 1, seed) for seed in range(len(buffer))
-    ]
+    params = SamplingParams(**EXTENDED)
+    no_bans = Bans(params, (), (), buffer.shape[1])
+    states = [SamplingState(params, array("i", [0]), 1, stream, no_bans) for stream in range(len(buffer))]
     return lambda: sampler.sample(states)
 
 

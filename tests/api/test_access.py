@@ -120,7 +120,9 @@ def test_a_crash_is_logged_without_its_message(caplog):
         raise ExceptionGroup("", [KeyError(scope["query_string"])])
 
     async def call():
-        app = RequestLog(crash, Metrics(SimpleNamespace(load=Load()), SimpleNamespace(blocks=1, fallbacks={})))
+        app = RequestLog(
+            crash, Metrics(SimpleNamespace(load=Load()), SimpleNamespace(blocks=1, fallbacks={}))
+        )
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.get("http://localhost/?swordfish")
 

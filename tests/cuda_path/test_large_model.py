@@ -4,6 +4,7 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,11 +30,14 @@ class AnyToken:
 
     failure = None
 
-    def fresh_copy(self):
-        return self
+    def copies(self, count):
+        return [self] * count
 
-    def write_mask(self, allowed):
-        allowed[:] = -1
+    def has_mask(self):
+        return True
+
+    def mask(self):
+        return np.full(LLAMA_8B.vocab_size // 32, -1, np.int32)
 
     def accept(self, token):
         pass

@@ -1,6 +1,7 @@
 """However the engine batches, replays or overlaps, a request gets what it would get alone."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
 from tests.models import random_model, tiny_config
 from typica.kernels.cpu.backend import CpuKernels
-from typica.sampling.grammar import GrammarCompiler
+from typica.model.runner import Runner
+from typica.sampling import grammar as grammars
+from typica.sampling.grammar import Grammar, GrammarCompiler
 from typica.sampling.scores import Wanted
 from typica.text.grammars import ReplyGrammar, regex_rules
 from typica.text.tokenizer import byte_tokenizer
@@ -133,13 +136,38 @@ def test_the_cuda_kernels_end_to_end(graphs):
                 assert ours.kept == (theirs.kept and pytest.approx(theirs.kept, abs=1e-3))
 
 
-def test_choices_share_their_prompts_blocks(decoder):
-    engine, most_used = new_engine(decoder, tokens=100), []
-    replies = run(
-        engine, [request(0, range(100), 4, n=8, ignore_eos=True)], lambda _: most_used.append(engine.load)
-    )
+def count_computed(monkeypatch):
+    """The tokens of each step."""
+    counts, run_step = [], Runner.run
+
+    def counted(runner, pieces, *rest):
+        counts.append(sum(len(piece.token_ids) for piece in pieces))
+        run_step(runner, pieces, *rest)
+
+    monkeypatch.setattr(Runner, "run", counted)
+    return counts
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("step_tokens", [40, 100, 2048])
+@pytest.mark.parametrize("scores", [None, Wanted(2)])
+def test_choices_compute_and_hold_their_prompt_once(decoder, monkeypatch, overlap, step_tokens, scores):
+    engine, loads = new_engine(decoder, tokens=step_tokens, overlap=overlap), []
+    computed = count_computed(monkeypatch)
+    choices = request(0, range(100), 4, n=8, ignore_eos=True, prompt_scores=scores)
+    replies = run(engine, [choices], lambda _: loads.append(engine.load))
     assert [replies[0, choice].finished.cached_tokens for choice in range(8)] == [0] + [96] * 7
-    assert most_used[-2].blocks_used <= 3 + 8
+    assert max(load.blocks_used for load in loads) <= 3 + 8
+    assert sum(computed) == 96 + 8 * (4 + 3)
+    assert all(reply.prompt_scores == replies[0, 0].prompt_scores for reply in replies.values())
+    assert len(replies[0, 7].prompt_scores) == (99 if scores else 0)
+
+
+def test_many_choices_leave_another_callers_prefix_cached(decoder):
+    engine, chat = new_engine(decoder, blocks=32), request(0, range(200), 1)
+    run(engine, [chat])
+    run(engine, [request(1, range(50, 200), 2, n=16)])
+    assert run(engine, [chat])[0, 0].finished.cached_tokens == 192
 
 
 def test_callers_with_different_salts_share_nothing(decoder):
@@ -181,6 +209,70 @@ def test_nan_in_one_sequence_fails_it_alone_and_leaves_no_trace_in_the_cache(ove
         == run(engine, [sound])[1, 0].tokens
         == run(new_engine(decoder), [sound])[1, 0].tokens
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_token_whose_values_are_not_finite_spoils_no_shared_prefix(kernels, dtype):
+    if kernels.name == "cpu":
+        dtype = torch.bfloat16 if dtype == torch.float16 else dtype
+    model = random_model(tiny_config("llama"))
+    model.model.embed_tokens.weight[258] = torch.nan
+    decoder = decoder_of(model, make_kernels(kernels.name, dtype))
+    engine, sound = new_engine(decoder), request(1, [*range(35), 7], 2, custom_token_bans=[258])
+    failed = run(engine, [request(0, [*range(35), 258, 1, 2])])[0, 0].failed
+    assert failed.status == 500
+    reply = run(engine, [sound])[1, 0]
+    assert reply.finished.cached_tokens == 32
+    assert reply.tokens == run(new_engine(decoder), [sound])[1, 0].tokens
+
+
+def test_one_seed_draws_independently_for_different_prompts(decoder):
+    """At this temperature the noise alone decides."""
+    requests = [request(id, [id, 1], 1, seed=1, temperature=100, ignore_eos=True) for id in range(100)]
+    assert len({reply.tokens[0] for reply in run(new_engine(decoder), requests).values()}) > 70
+
+
+def test_banning_the_end_of_sequence_leaves_the_stop_tokens(decoder):
+    fields = {"logit_bias": {65: 50, END: 100}, "ban_eos_token": True, "stop_token_ids": frozenset([65])}
+    replies = run(new_engine(decoder), [request(0, [1], **fields), request(1, [1], min_tokens=3, **fields)])
+    assert (replies[0, 0].tokens, replies[0, 0].finished.reason) == ([65], "stop")
+    assert replies[1, 0].tokens.index(65) == 3
+
+
+@pytest.mark.parametrize("fields", [{"min_tokens": 20}, {"ban_eos_token": True}])
+def test_a_grammar_that_has_ended_ends_the_reply_whatever_bans_the_end(decoder, fields):
+    short = (request(0, [1], 30, logit_bias={END: 100}, **fields), grammar_of("ab?"))
+    reply = run(new_engine(decoder), [short])[0, 0]
+    assert (reply.text, reply.finished.reason) == ("ab", "stop")
+
+
+def test_choices_share_their_requests_large_sets(decoder):
+    stop_ids = frozenset(range(100, 257))
+    engine = new_engine(decoder)
+    engine.add(request(0, [1], n=3, stop_token_ids=stop_ids, min_tokens=4, custom_token_bans=[5]))
+    first, *others = (generation.state.allowed() for generation in engine._generations.values())
+    assert all(mask is first for mask in others)
+    assert all(stop_ids.isdisjoint(reply.tokens[:4]) for reply in run(engine, []).values())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_slow_mask_delays_only_its_own_request(decoder, monkeypatch, overlap):
+    """Its masks do not come until its neighbour has finished."""
+    requests = [(request(0, [1], 40, n=2), grammar_of("[a-c]{30}")), request(1, [2], 50, ignore_eos=True)]
+    expected = alone(decoder, requests)
+    compute, may_go_on = Grammar._compute_mask, threading.Event()
+
+    def held_up(grammar):
+        assert may_go_on.wait(20)
+        return compute(grammar)
+
+    monkeypatch.setattr(grammars, "_SLOW_MASK_SECONDS", -1)
+    monkeypatch.setattr(Grammar, "_compute_mask", held_up)
+    engine = new_engine(decoder, overlap=overlap)
+    replies = run(engine, requests, lambda step: step > 5 and engine.load.running == 2 and may_go_on.set())
+    assert {key: outcome(reply) for key, reply in replies.items()} == {
+        key: outcome(reply) for key, reply in expected.items()
+    }
 
 
 @pytest.mark.parametrize("letters", ["ab", "".join(map(chr, range(40, 120)))])

@@ -72,7 +72,7 @@ def run_model(kernels, model, tokens, sequences, table_width):
         attention = replace(attention, rotary=empty(8192, size))
     if model.head_norms:
         attention = replace(attention, query_norm=Norm(empty(size), 1e-6), key_norm=Norm(empty(size), 1e-6))
-    shapes = [(tokens,), (tokens,), (tokens,), (sequences + 1,), (sequences, table_width)]
+    shapes = [(tokens,), (tokens,), (tokens,), (sequences + 1,), (sequences, table_width), (tokens,)]
     batch = Batch(*(unaligned(*shape, dtype=torch.int32) for shape in shapes))
     table = empty(model.vocab, model.width, dtype=model.dtype)
     norm = Norm(empty(model.width), 1e-5, empty(model.width) if model.classic else None)

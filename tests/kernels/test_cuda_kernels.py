@@ -125,7 +125,7 @@ def test_attention_reaches_past_two_billion_cache_elements():
 
     def attend(block):
         slots = [block * BLOCK_SIZE + position for position in range(3)]
-        parts = ([0, 0, 0], [0, 1, 2], slots, [0, 3], [[block]])
+        parts = ([0, 0, 0], [0, 1, 2], slots, [0, 3], [[block]], [0, 1, 2])
         batch = Batch(*(torch.tensor(part, dtype=torch.int32, device=kernels.device) for part in parts))
         return kernels.attend(qkv, attention, cache, batch)
 

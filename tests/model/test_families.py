@@ -7,12 +7,13 @@ import torch
 from transformers import AutoConfig
 
 from tests.conftest import make_kernels
-from tests.engine.driving import CONTEXT, decoder_of
+from tests.engine.driving import CONTEXT, decoder_of, new_engine, request, run
 from tests.models import FUSED, STOCK, random_model, tiny_config
 from typica.errors import TypicaError
 from typica.model.decoder import FusedDecoder
 from typica.model.inputs import Piece
 from typica.model.runner import Runner
+from typica.sampling.scores import Wanted
 
 TOKENS = torch.randint(250, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -44,6 +45,23 @@ def test_fused_families(kernels, family):
 @pytest.mark.parametrize("family", STOCK)
 def test_other_families_run_in_their_own_modules(name, family):
     assert not assert_matches_transformers(random_model(tiny_config(family)), make_kernels(name)).replayable
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_long_rope_gives_each_sequence_what_it_gets_alone_in_transformers(kernels, overlap):
+    """The limit is 40. The prompts share their first block, and the second reply crosses the limit."""
+    model = random_model(tiny_config("phi3", original_max_position_embeddings=40))
+    engine = new_engine(decoder_of(model, kernels), overlap=overlap)
+    requests = [
+        request(length, TOKENS[:length], 6, temperature=0, ignore_eos=True, scores=Wanted())
+        for length in (50, 37, 33, 40)
+    ]
+    for (length, _), reply in (run(engine, requests[:2]) | run(engine, requests[2:])).items():
+        for place, score in enumerate(reply.scores):
+            context = torch.tensor([TOKENS[:length] + reply.tokens[:place]])
+            expected = model(context).logits[0, -1].log_softmax(-1).max().item()
+            assert score.logprob == pytest.approx(expected, abs=1e-3)
+        assert reply.finished.cached_tokens == (32 if length in (33, 40) else 0)
 
 
 def test_gemma_3_with_a_vision_tower_is_served_for_text():

@@ -5,19 +5,22 @@ from array import array
 import numpy as np
 import torch
 
+from typica.sampling.masks import Bans
 from typica.sampling.params import SamplingParams
 from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.sampler import Sampler
 from typica.sampling.state import NotableTokens, SamplingState
 
 
-def state(prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), **fields):
+def state(prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), vocab_size=8, **fields):
+    """`vocab_size` matters only with bans."""
+    params = SamplingParams(**fields)
     return SamplingState(
-        SamplingParams(**fields),
+        params,
         array("i", [*prompt, *reply]),
         prompt_length=len(prompt),
         stream=stream_of(seed, 0, prompt_digest(array("i", prompt))),
-        end_ids=frozenset(end_ids),
+        bans=Bans(params, end_ids, (), vocab_size),
         dry_breakers=frozenset(breakers),
     )
 

@@ -95,6 +95,34 @@ def test_temperature_zero_overrides_the_filters_but_not_the_penalties(kernels):
     assert sample(kernels, [[3.0, 2.0, 1.9, -3.0]], [greedy])[1] == [1]
 
 
+@pytest.mark.parametrize("temperature", [1, 0.05, 3])
+def test_top_n_sigma_does_not_count_what_a_penalty_or_bias_has_removed(kernels, temperature):
+    logits = np.random.default_rng(0).normal(0, 2.5, 300)
+    expected = kept(kernels, logits[:200], top_n_sigma=1.5)
+    removed = dict.fromkeys(range(200, 299), -100)
+    fields = {"top_n_sigma": 1.5, "temperature": temperature, "logit_bias": removed, "dry_multiplier": 0.8}
+    assert kept(kernels, logits, prompt=[299, 298] * 20, **fields) == expected
+
+
+def test_dynamic_temperature_does_not_count_them_either(kernels):
+    def tokens(logits, **fields):
+        dynamic = {"dynamic_temperature": True, "dynatemp_min": 0.1, "dynatemp_max": 2}
+        return sample(kernels, [logits] * 20, [state(seed=seed, **dynamic, **fields) for seed in range(20)])[
+            1
+        ]
+
+    assert tokens([2, 1, 0] + [0] * 97, logit_bias=dict.fromkeys(range(3, 100), -100)) == tokens([2, 1, 0])
+
+
+def test_a_bias_on_most_of_the_vocabulary_is_added_to_its_own_rows(kernels):
+    first, second = (state(logit_bias={token: sign * token / 10 for token in range(600)}) for sign in (1, -1))
+    twin = state()
+    twin.params = first.params
+    filtered, _ = sample(kernels, np.zeros((4, 700)), [first, state(), second, twin])
+    expected = np.outer([1, 0, -1, 1], np.r_[np.arange(600) / 10, np.zeros(100)])
+    np.testing.assert_allclose(filtered, expected, atol=1e-5)
+
+
 def test_xtc_spares_a_newline(kernels):
     logits, fields = np.log([0.4, 0.3, 0.2, 0.1]), {"xtc_probability": 1, "xtc_threshold": 0.15}
     assert kept(kernels, logits, **fields) == [2, 3]

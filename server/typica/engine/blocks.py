@@ -37,13 +37,22 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def share(self, block: int) -> None:
         self._holders[block] += 1
         self._evictable.pop(block, None)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        if self._block_of.setdefault(digest, block) == block:
+    def publish(self, block: int, digest: bytes) -> int:
+        """Returns the block that the caller now holds, an earlier one if that has the same contents."""
+        first = self._block_of.setdefault(digest, block)
+        if first == block:
             self._digest_of[block] = digest
+        else:
+            self.share(first)
+            self.release([block])
+        return first
 
     def release(self, blocks: Iterable[int]) -> None:
         # Backwards, so that a prefix is evicted from its end: the start is of use without the rest.

@@ -1,52 +1,109 @@
 """One reply in the making: takes each drawn token, and says what to send and when to stop."""
 
 from array import array
-from typing import NamedTuple
+from functools import cache, cached_property, partial
+from itertools import groupby
 
+from typica.engine.backtracking import MAX_RETRIES, Backtracker
 from typica.engine.messages import Event, Finished, FinishReason, Request, Token
 from typica.engine.sequence import Sequence
 from typica.sampling.grammar import Grammar
+from typica.sampling.masks import Bans, TokenSet, token_set
 from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.scores import Score
 from typica.sampling.state import NotableTokens, SamplingState
-from typica.text.phrases import Phrases
-from typica.text.reply import ReplyText
-from typica.text.vocabulary import Vocabulary
+from typica.text.reply import Banned, ReplyRules, ReplyText, Stopped
+from typica.text.token_index import TokenIndex
+from typica.text.vocabulary import Vocabulary, decode_whole_characters
 
-MAX_RETRIES = 64
-"""How often a reply may run into a banned phrase without getting any further, before it is ended."""
+_RETRIES_ONE_BY_ONE = 2  # after these, all tokens that would spell a phrase alike are ruled out at once
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
-
-class Outcome(NamedTuple):
-    events: list[Event]
-    rewind_to: int | None = None  # the length that the sequence is to be cut to
+_Released = list[tuple[tuple[int, Score | None], str]]
 
 
-class Generation:
+class SharedRules:
+    """What all choices of a request have in common. It is worked out once, however many they are."""
+
     def __init__(
         self,
         request: Request,
-        index: int,
-        state: SamplingState,
-        text: ReplyText[tuple[int, Score | None]],
         vocabulary: Vocabulary,
+        index: TokenIndex,
+        notable: NotableTokens,
         context: int,
     ) -> None:
-        self.request, self.index, self.state = request, index, state
+        params = request.params
+        self.request = request
+        self.vocabulary = vocabulary
+        self.context = context
+        self.newline = notable.newline
+        self.text = ReplyRules(
+            request.stop, params.banned_strings, include_stop=request.include_stop, thinking=request.thinking
+        )
+        self.bans = Bans(params, notable.end_of_sequence, request.stop_token_ids, index.vocab_size)
+        self.end_ids = request.stop_token_ids | (
+            frozenset() if params.ignore_eos else notable.end_of_sequence
+        )
+        breakers = [text for text in params.dry_sequence_breakers if text and params.dry_multiplier]
+        self.dry_breakers = frozenset(map(vocabulary.last_token_of, breakers))
+        self.spelling_in_stops = cache(partial(_spelling_in, request.stop, vocabulary))
+        self._index = index
+
+    def tokens_that_complete(self, banned: Banned) -> TokenSet:
+        """Those that would spell this phrase in place of the token that did."""
+        tokens = self._index.containing(banned.phrase)
+        if banned.ending != banned.phrase:
+            tokens |= self._index.starting_with(banned.ending)
+        return tokens & ~self._ends
+
+    @cached_property
+    def _ends(self) -> TokenSet:
+        return token_set(self.end_ids)
+
+
+def _spelling_in(stops: tuple[str, ...], vocabulary: Vocabulary, token: int) -> str:
+    """A hidden token's text, if a stop string names it."""
+    spelling = vocabulary.text_of(token)
+    return spelling if any(spelling in stop for stop in stops) else ""
+
+
+class Generation:
+    """One choice of a request, from its prompt to its last event."""
+
+    def __init__(self, rules: SharedRules, index: int, digest: bytes, grammar: Grammar | None) -> None:
+        self.request = request = rules.request
+        self.index = index
+        prompt = request.prompts[index]
+        self.state = SamplingState(
+            request.params,
+            array("i", prompt.tokens),
+            prompt_length=len(prompt.tokens),
+            stream=stream_of(prompt.seed, prompt.choice, digest),
+            bans=rules.bans,
+            newline=rules.newline,
+            dry_breakers=rules.dry_breakers,
+            constraint=grammar,
+        )
         self.sequence = Sequence(
             request.id,
-            state.tokens,
-            max_length=min(context, state.prompt_length + request.max_tokens),
+            self.state.tokens,
+            max_length=min(rules.context, len(prompt.tokens) + request.max_tokens),
             cache_salt=request.cache_salt,
-            wanted_from=request.prompts[index].unscored - 1 if request.prompt_scores else None,
         )
+        self.followers: list[Generation] = []  # other choices, which wait for this one to score their prompt
         self.is_over = False
-        self._text, self._vocabulary = text, vocabulary
-        self._retries_left = MAX_RETRIES
+        self.rewind_to: int | None = None  # the length that the engine is to cut the sequence to
+        self._rules = rules
+        prompt_end = b"".join(map(rules.vocabulary.bytes_of, prompt.tokens[-_LONGEST_CHARACTER:]))
+        _, unfinished = decode_whole_characters(prompt_end)
+        self._text: ReplyText[tuple[int, Score | None]] = ReplyText(rules.text, unfinished)
+        self._backtracker = Backtracker() if rules.text.banned else None
 
     def take_unscored(self, end: int) -> range:
         """The positions before `end` whose logits score a token of the prompt. Each is given once."""
-        start, last = self.sequence.wanted_from, self.state.prompt_length - 1
+        start = self.sequence.wanted_from
+        last = self.state.prompt_length - 1
         if start is None:
             return range(0)
         self.sequence.wanted_from = max(start, end) if end < last else None
@@ -56,30 +113,52 @@ class Generation:
     def is_full(self) -> bool:
         return len(self.state.tokens) >= self.sequence.max_length
 
-    def accept(self, token: int, score: Score | None) -> Outcome:
-        state, request = self.state, self.request
+    def has_mask(self) -> bool:
+        """Whether the next token can be drawn without waiting for the grammar."""
+        return self.state.constraint is None or self.state.constraint.has_mask()
+
+    def accept(self, token: int, score: Score | None) -> list[Event]:
+        """Takes the token that was drawn. It may set `rewind_to`."""
+        state = self.state
+        rules = self._rules
+        request = self.request
         state.tokens.append(token)
         if state.constraint is not None:
             state.constraint.accept(token)
-        is_end = token in request.stop_token_ids or (token in state.end_ids and not state.params.ignore_eos)
-        is_hidden = token in request.hidden_ids or (is_end and not request.include_stop)
-        data = b"" if is_hidden else self._vocabulary.bytes_of(token)
-        verdict = self._text.push((token, score), data, may_stop=state.generated >= state.params.min_tokens)
+        data = rules.vocabulary.bytes_of(token)
+        backtracker = self._backtracker
+        if backtracker and backtracker.push(data):
+            return self._go_back(backtracker, backtracker.forbid_last(1 << token))
 
-        if verdict.retracted:
-            self._retries_left -= 1
-            if self._retries_left < 0:
-                return Outcome(self.finish("content_filter"))
-            state.veto(state.generated - verdict.retracted)
-            return Outcome([], rewind_to=len(state.tokens) - verdict.retracted)
-        if verdict.released:
-            self._retries_left = MAX_RETRIES
-        events = self._events(verdict.released)
-        if verdict.stopped or is_end:
+        is_end = token in rules.end_ids
+        spelling = ""
+        if token in request.hidden_ids:
+            data = b""
+            spelling = rules.spelling_in_stops(token)
+        elif is_end and not request.include_stop:
+            data = b""
+        may_stop = len(state.tokens) - state.prompt_length >= state.params.min_tokens
+        outcome = self._text.push((token, score), data, spelling=spelling, may_stop=may_stop)
+
+        if not isinstance(outcome, list):
+            return self._stop(outcome) if isinstance(outcome, Stopped) else self._leave_phrase(outcome)
+        if backtracker:
+            backtracker.note_progress(len(outcome))
+            state.vetoes = 0
+        events = self._events(outcome)
+        if is_end:
             events += self.finish("stop")
-        elif self.is_full:
+        elif len(state.tokens) >= self.sequence.max_length:
             events += self.finish("length")
-        return Outcome(events)
+        return events
+
+    def leave_dead_end(self) -> list[Event] | None:
+        """For when no token was allowed. None if banned phrases are not the cause. It may set `rewind_to`."""
+        backtracker = self._backtracker
+        if not (backtracker and backtracker.has_gone_back):
+            return None
+        count = backtracker.leave_dead_end(self.state.tokens[-1])
+        return self.finish("content_filter") if count is None else self._go_back(backtracker, count)
 
     def finish(self, reason: FinishReason) -> list[Event]:
         self.is_over = True
@@ -88,35 +167,46 @@ class Generation:
         )
         return [*self._events(self._text.finish()), finished]
 
-    def _events(self, released: list[tuple[tuple[int, Score | None], str]]) -> list[Event]:
+    def _stop(self, stopped: Stopped[tuple[int, Score | None]]) -> list[Event]:
+        return self._events(stopped.released) + self.finish("stop")
+
+    def _leave_phrase(self, banned: Banned) -> list[Event]:
+        backtracker = self._backtracker
+        assert backtracker
+        is_stubborn = backtracker.retries >= _RETRIES_ONE_BY_ONE
+        alike = self._rules.tokens_that_complete(banned) if is_stubborn else 0
+        count = backtracker.leave_phrase(self.state.tokens[-banned.tokens :], alike)
+        return self._go_back(backtracker, count)
+
+    def _go_back(self, backtracker: Backtracker, count: int) -> list[Event]:
+        state = self.state
+        if backtracker.retries > MAX_RETRIES:
+            self._text.keep_held(0)
+            return self.finish("content_filter")
+        self._text.keep_held(backtracker.held)
+        state.vetoes = backtracker.vetoes
+        state.retries += 1
+        if state.constraint is not None and count:
+            state.constraint.roll_back(count)
+        self.rewind_to = len(state.tokens) - count
+        return []
+
+    def _events(self, released: _Released) -> list[Event]:
         return [Token(self.request.id, self.index, token, text, score) for (token, score), text in released]
 
 
-def begin(
-    request: Request, vocabulary: Vocabulary, notable: NotableTokens, context: int, grammar: Grammar | None
-) -> list[Generation]:
-    """A generation for each of the request's prompts."""
-    params = request.params
-    stops, banned = Phrases(request.stop), Phrases(params.banned_strings, ignore_case=True)
-    breakers = [text for text in params.dry_sequence_breakers if text and params.dry_multiplier]
-    breaker_ids = frozenset(map(vocabulary.last_token_of, breakers))
+def begin(rules: SharedRules, grammar: Grammar | None) -> list[Generation]:
+    """A generation for each of the request's prompts. Where choices share one, only the first scores it."""
+    request = rules.request
+    grammars = grammar.copies(len(request.prompts)) if grammar else [None] * len(request.prompts)
     generations = []
-    digest = b""
-    for index, prompt in enumerate(request.prompts):
-        if index == 0 or prompt.tokens is not request.prompts[index - 1].tokens:  # choices share theirs
-            digest = prompt_digest(prompt.tokens)
-        state = SamplingState(
-            params,
-            array("i", prompt.tokens),
-            prompt_length=len(prompt.tokens),
-            stream=stream_of(prompt.seed, prompt.choice, digest),
-            end_ids=notable.end_of_sequence | request.stop_token_ids,
-            newline=notable.newline,
-            dry_breakers=breaker_ids,
-            constraint=grammar.fresh_copy() if grammar else None,
-        )
-        text: ReplyText[tuple[int, Score | None]] = ReplyText(
-            stops, banned, include_stop=request.include_stop
-        )
-        generations.append(Generation(request, index, state, text, vocabulary, context))
+    for _, group in groupby(enumerate(request.prompts), key=lambda entry: id(entry[1].tokens)):
+        indices = [index for index, _ in group]
+        prompt = request.prompts[indices[0]]
+        digest = prompt_digest(prompt.tokens)
+        first, *others = [Generation(rules, index, digest, grammars[index]) for index in indices]
+        if request.prompt_scores and prompt.unscored < len(prompt.tokens):
+            first.sequence.wanted_from = prompt.unscored - 1
+            first.followers = others
+        generations += [first, *others]
     return generations

@@ -6,19 +6,20 @@ So the device never waits for the host, and yet every sampler sees the whole rep
 """
 
 import math
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from typica.engine.blocks import BlockPool
-from typica.engine.generation import Generation, begin
+from typica.engine.generation import Generation, SharedRules, begin
 from typica.engine.messages import Event, Failed, Load, PromptScored, Request
 from typica.engine.scheduler import Chunk, Scheduler
 from typica.engine.sequence import Sequence
 from typica.kernels.operands import NO_TOKEN
 from typica.kernels.transfer import Download, upload
-from typica.model.decoder import Decoder
+from typica.model.decoder import Decoder, ShortRope
 from typica.model.inputs import PADDING_BLOCK, Piece
 from typica.model.runner import Runner
 from typica.sampling.grammar import Grammar
@@ -26,14 +27,14 @@ from typica.sampling.sampler import Sampler
 from typica.sampling.scores import Score
 from typica.sampling.scoring import Scoring
 from typica.sampling.state import NotableTokens
+from typica.text.token_index import TokenIndex
 from typica.text.vocabulary import Vocabulary
 
-_NOTHING_TO_DRAW = (
-    "No token could be drawn: bans, min_tokens and the grammar together left none, "
-    "or the model's logits were not finite."
-)
+_NOTHING_TO_DRAW = "No token could be drawn: the bans, min_tokens and the grammar together left none."
 _NOT_FINITE = "The model's logits were not finite; the server may need a wider --dtype."
 _PREPARED_CACHE_SIZE = 2**26
+_MASK_POLL_SECONDS = 0.0005
+_SHORT_ROPE = b"short RoPE"
 
 
 class Capacity(NamedTuple):
@@ -47,7 +48,7 @@ class Capacity(NamedTuple):
 class _InFlight:
     """What a launched step will bring back."""
 
-    prompt_scores: list[tuple[Generation, Scoring]] = field(default_factory=list)
+    prompt_scores: list[tuple[Generation, range, Scoring]] = field(default_factory=list)
     row_of: dict[Generation, int] = field(default_factory=dict)
     drawn: Download | None = None
     scored: list[Generation] = field(default_factory=list)
@@ -78,6 +79,9 @@ class Engine:
         self._sampler = Sampler(self.kernels, self._runner.logits, notable, max_rows=capacity.max_sequences)
         self.fallbacks: dict[str, str] = {}  # what start-up replaced with something slower, and why
         self._generations: dict[Sequence, Generation] = {}
+        self._paused: set[Generation] = set()  # until their grammar's mask is ready
+        self._short_rope = decoder.short_rope
+        self.token_index = TokenIndex(vocabulary, decoder.vocab_size)
         self._in_flight = _InFlight()
         self._first_untouched = 0
         self._blocks_to_prepare = 0  # a GPU's memory is all there from the start
@@ -103,9 +107,13 @@ class Engine:
         self._runner.capture_graphs()
 
     def add(self, request: Request, grammar: Grammar | None = None) -> None:
-        for generation in begin(request, self._vocabulary, self.notable, self.capacity.context, grammar):
+        rules = SharedRules(request, self._vocabulary, self.token_index, self.notable, self.capacity.context)
+        generations = begin(rules, grammar)
+        followers = {follower for generation in generations for follower in generation.followers}
+        for generation in generations:
             self._generations[generation.sequence] = generation
-            self._scheduler.add(generation.sequence)
+            if generation not in followers:
+                self._scheduler.add(generation.sequence)
 
     def cancel(self, request: int) -> None:
         for generation in [g for g in self._generations.values() if g.request.id == request]:
@@ -124,11 +132,33 @@ class Engine:
         return block in soon
 
     def step(self) -> list[Event]:
-        launched, drawing = self._forward(self._scheduler.schedule())
+        self._resume()
+        if self._short_rope:
+            self._choose_rope(self._short_rope)
+        chunks = self._scheduler.schedule()
+        if self._paused and not chunks:
+            time.sleep(_MASK_POLL_SECONDS)
+        launched, drawing = self._forward(chunks)
         events = self._collect()
         self._sample(drawing, launched)
         self._in_flight = launched
         return events if self._overlap else self._collect()
+
+    def _resume(self) -> None:
+        for generation in [g for g in self._paused if g.is_over or g.has_mask()]:
+            self._paused.remove(generation)
+            generation.sequence.is_paused = False
+
+    def _pause(self, generation: Generation) -> None:
+        self._paused.add(generation)
+        generation.sequence.is_paused = True
+
+    def _choose_rope(self, short_rope: ShortRope) -> None:
+        """A sequence that crosses the limit, either way, is computed again with the other frequencies."""
+        for sequence in self._generations:
+            variant = _SHORT_ROPE if sequence.run_length <= short_rope.limit else b""
+            if variant != sequence.cache_variant:
+                self._scheduler.restart(sequence, variant)
 
     def _forward(self, chunks: list[Chunk]) -> tuple[_InFlight, list[Chunk]]:
         """Also returns the chunks that are drawn from. Their logits come first, then those for prompts."""
@@ -143,7 +173,8 @@ class Engine:
             token_ids = sequence.tokens[start:end]
             if end > len(sequence.tokens):
                 token_ids.append(~self._in_flight.row_of[self._generations[sequence]])
-            pieces.append(Piece(token_ids, start, sequence.block_table))
+            rotary_offset = self._short_rope.offset if self._short_rope and sequence.cache_variant else 0
+            pieces.append(Piece(token_ids, start, sequence.block_table, rotary_offset))
             if sequence.wanted_from is not None:
                 generation = self._generations[sequence]
                 if unscored := generation.take_unscored(end):
@@ -157,7 +188,7 @@ class Engine:
             last_drawn = self._sampler.drawn if self._in_flight.row_of else None
             self._runner.run(pieces, rows + scored_rows, last_drawn)
         prompt_scores = [
-            (generation, self._score_prompt(generation, positions, len(rows) + first_row))
+            (generation, positions, self._score_prompt(generation, positions, len(rows) + first_row))
             for generation, positions, first_row in spans
         ]
         return _InFlight(prompt_scores), drawing
@@ -177,6 +208,10 @@ class Engine:
         for row, (sequence, _, end) in enumerate(drawing):
             # The token that was just read may have ended this reply, or sent it back.
             generation = self._generations.get(sequence) if sequence.computed == end else None
+            if generation and generation.state.constraint and not generation.has_mask():
+                sequence.computed -= 1  # its last token will run again, for its logits
+                self._pause(generation)
+                generation = None
             states.append(generation.state if generation else None)
             if generation:
                 launched.row_of[generation] = row
@@ -204,12 +239,8 @@ class Engine:
         landed, self._in_flight = self._in_flight, _InFlight()
         tokens = landed.drawn.wait()[0].tolist() if landed.drawn else []  # launched last: the only wait
         events: list[Event] = []
-        for generation, scoring in landed.prompt_scores:
-            prompt_scores = scoring.wait()
-            if not all(math.isfinite(score.entropy) for score in prompt_scores):
-                events += self._fail(generation, _NOT_FINITE, 500)
-            if not generation.is_over:
-                events.append(PromptScored(generation.request.id, generation.index, prompt_scores))
+        for generation, positions, scoring in landed.prompt_scores:
+            events += self._deliver_prompt_scores(generation, positions, scoring.wait())
         scores = dict(zip(landed.scored, landed.scores.wait(), strict=True)) if landed.scores else {}
         for generation, row in landed.row_of.items():
             generation.sequence.in_flight = False
@@ -217,21 +248,44 @@ class Engine:
                 events += self._advance(generation, tokens[row], scores.get(generation))
         return events
 
+    def _deliver_prompt_scores(
+        self, scorer: Generation, positions: range, scores: list[Score]
+    ) -> list[Event]:
+        if scorer.is_over:
+            return []
+        if not all(math.isfinite(score.entropy) for score in scores):
+            return self._fail(scorer, _NOT_FINITE, 500)
+        if positions.stop == scorer.state.prompt_length - 1:
+            for follower in scorer.followers:
+                self._scheduler.add(follower.sequence)
+        return [PromptScored(scorer.request.id, g.index, scores) for g in (scorer, *scorer.followers)]
+
     def _advance(self, generation: Generation, token: int, score: Score | None) -> list[Event]:
         if generation.is_full:  # only its prompt was to be read
             events = generation.finish("length")
-        elif token == NO_TOKEN and generation.state.generated in generation.state.vetoes:
-            events = generation.finish("content_filter")  # every way on spells a banned phrase
         elif token == NO_TOKEN:
-            constraint = generation.state.constraint
-            return self._fail(generation, (constraint and constraint.failure) or _NOTHING_TO_DRAW, 400)
+            events = self._handle_no_token(generation)
         else:
-            events, rewind_to = generation.accept(token, score)
-            if rewind_to is not None:
-                self._scheduler.truncate(generation.sequence, rewind_to)
+            events = generation.accept(token, score)
         if generation.is_over:
             self._retire(generation)
+            return events
+        if generation.rewind_to is not None:
+            self._scheduler.truncate(generation.sequence, generation.rewind_to)
+            generation.rewind_to = None
+        if not self._overlap and generation.state.constraint and not generation.has_mask():
+            self._pause(generation)  # which spares it a forward pass that could not be drawn from
         return events
+
+    def _handle_no_token(self, generation: Generation) -> list[Event]:
+        state = generation.state
+        allowed = state.allowed()
+        if allowed is None or allowed.any():
+            return self._fail(generation, _NOT_FINITE, 500)
+        if state.constraint and state.constraint.failure:
+            return self._fail(generation, state.constraint.failure, 400)
+        events = generation.leave_dead_end()
+        return self._fail(generation, _NOTHING_TO_DRAW, 400) if events is None else events
 
     def _fail(self, generation: Generation, message: str, status: int) -> list[Event]:
         self.cancel(generation.request.id)
@@ -239,5 +293,5 @@ class Engine:
 
     def _retire(self, generation: Generation) -> None:
         generation.is_over = True
-        del self._generations[generation.sequence]
-        self._scheduler.remove(generation.sequence)
+        if self._generations.pop(generation.sequence, None):
+            self._scheduler.remove(generation.sequence)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from typica.sampling.params import SamplingParams
 from typica.sampling.scores import Score, Wanted
+from typica.text.parsing import Thinking
 
 FinishReason = Literal["stop", "length", "content_filter"]
 
@@ -28,6 +29,7 @@ class Request:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     include_stop: bool = False
+    thinking: Thinking | None = None  # stop strings do not apply between these tags
     hidden_ids: frozenset[int] = frozenset()  # tokens that add no text
     grammar: str | None = None
     scores: Wanted | None = None  # for the reply's tokens

@@ -41,8 +41,9 @@ def run_largest_steps(capacity: Capacity, new_engine: Callable[..., Engine]) -> 
 
 
 def warm_up(engine: Engine) -> None:
-    """So that no request waits for a compiler, or for the first pages of the cache."""
+    """So that no request waits for a compiler, an index, or the first pages of the cache."""
     _run(engine, 2, min(BLOCK_SIZE // 2, engine.capacity.context - 1), alternatives=2)
+    engine.token_index.containing("warm")
     while engine.prepare_block():
         pass
 

@@ -234,6 +234,11 @@ class Comparison:
                 slots += [tables[sequence][p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in new]
                 starts.append(len(positions))
                 done[sequence] += count
-            yield Batch._make(
-                [*map(self._integers, (positions, positions, slots, starts)), self._integers(tables)]
+            yield Batch(
+                token_ids=self._integers(positions),
+                positions=self._integers(positions),
+                slot_mapping=self._integers(slots),
+                query_starts=self._integers(starts),
+                block_tables=self._integers(tables),
+                rotary_rows=self._integers(positions[::-1]),
             )

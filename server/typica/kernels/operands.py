@@ -46,7 +46,7 @@ class Attention:
     scale: float
     window: int = 0  # a token sees this many, itself included; 0 for all
     soft_cap: float = 0.0  # scores become `cap * tanh(score / cap)`; 0 for none
-    # [positions, rotary size], float32: cosines, then sines. Dimension i turns with i + size / 2,
+    # [rows, rotary size], float32: cosines, then sines. Dimension i turns with i + size / 2,
     # and those past the rotary size stay as they are.
     rotary: Tensor | None = None
     query_norm: Norm | None = None  # RMS over each head, before the rotation; both or neither
@@ -73,6 +73,7 @@ class Batch(NamedTuple):
     slot_mapping: Tensor  # [tokens]: block * BLOCK_SIZE + offset of each token's key and value
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens start
     block_tables: Tensor  # [sequences, most blocks]; entries past the context are arbitrary
+    rotary_rows: Tensor  # [tokens]: each token's row of the rotary table, which is usually its position
 
 
 class RowStats(NamedTuple):

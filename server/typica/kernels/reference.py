@@ -130,14 +130,19 @@ class Kernels:
 
         `qkv` is `[tokens, (heads + 2 * kv_heads) * head_size]`, and may be overwritten. The result
         is `[tokens, heads * head_size]` in `dtype`. Slots past a context may hold NaN.
+
+        A value that is not finite is cached as 0, with a key of NaN. It then spoils the tokens that see it
+        and no earlier ones, for which even a weight of 0 would not silence it.
         """
         heads = qkv.float().unflatten(1, (-1, attention.head_size))
         queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
-        queries = _place(queries, attention.query_norm, attention.rotary, batch.positions)
-        keys = _place(keys, attention.key_norm, attention.rotary, batch.positions)
+        queries = _place(queries, attention.query_norm, attention.rotary, batch.rotary_rows)
+        keys = _place(keys, attention.key_norm, attention.rotary, batch.rotary_rows)
+        values = values.to(self.dtype)
+        keys = keys.where(values.isfinite().all(-1, keepdim=True), math.nan)
         blocks, offsets = batch.slot_mapping // BLOCK_SIZE, batch.slot_mapping % BLOCK_SIZE
         cache.keys[blocks, :, offsets] = keys.to(self.dtype)
-        cache.values[blocks, :, offsets] = values.to(self.dtype)
+        cache.values[blocks, :, offsets] = values.nan_to_num(0, 0, 0)
 
         out = qkv.new_zeros((len(qkv), attention.heads * attention.head_size), dtype=self.dtype)
         positions = batch.positions.tolist()
@@ -227,13 +232,13 @@ def _normalise(x: Tensor, norm: Norm) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
-def _place(heads: Tensor, norm: Norm | None, rotary: Tensor | None, positions: Tensor) -> Tensor:
+def _place(heads: Tensor, norm: Norm | None, rotary: Tensor | None, rows: Tensor) -> Tensor:
     """Normalises `[tokens, heads, head_size]` and turns it to its positions."""
     if norm is not None:
         heads = _normalise(heads, norm)
     if rotary is None:
         return heads
-    cos, sin = rotary[positions, None].chunk(2, dim=-1)
+    cos, sin = rotary[rows, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from typica.kernels.check import Workload
 from typica.kernels.operands import Attention, Batch, KVCache, Linear, Norm
 from typica.kernels.reference import Kernels
+
+
+class ShortRope(NamedTuple):
+    """Long RoPE turns a short sequence with frequencies of its own, which follow the others in the table."""
+
+    limit: int  # the most tokens in a short sequence
+    offset: int  # the row of the rotary table at which they start
 
 
 class Decoder(Protocol):
@@ -24,6 +31,9 @@ class Decoder(Protocol):
 
     @property
     def attentions(self) -> Sequence[Attention]: ...
+
+    @property
+    def short_rope(self) -> ShortRope | None: ...
 
     @property
     def workload(self) -> Workload: ...
@@ -62,6 +72,7 @@ class FusedDecoder:
     head: Linear
     soft_cap: float
     vocab_size: int
+    short_rope: ShortRope | None = None
     replayable: bool = True
 
     @property

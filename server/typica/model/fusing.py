@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from typica.kernels.operands import Activation, Attention, Linear, Norm
 from typica.kernels.reference import Kernels
-from typica.model.decoder import FusedDecoder, Layer
+from typica.model.decoder import FusedDecoder, Layer, ShortRope
 
 # A look at its modules cannot tell whether a family does more in `forward`, so they are named.
 _FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"}
@@ -47,14 +47,19 @@ def fuse(
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
         return kernels.pack(Linear(weight, bias, activation, gated))
 
-    @cache
-    def rotary(*layer_type: str) -> Tensor:
-        # One call for the whole context fixes the frequencies of dynamic and long RoPE, which
-        # transformers would pick anew from the longest sequence in each batch.
-        positions = torch.arange(context, device=kernels.device)[None]
+    short_rope = _short_rope(config, context)
+
+    def rotary_for(length: int, *layer_type: str) -> Tensor:
+        """transformers picks the frequencies of long RoPE from the length."""
+        positions = torch.arange(length, device=kernels.device)[None]
         cos, sin = stack.rotary_emb(positions.float(), positions, *layer_type)
         half = cos.shape[-1] // 2
         return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
+
+    @cache
+    def rotary(*layer_type: str) -> Tensor:
+        lengths = [context, short_rope.limit] if short_rope else [context]
+        return torch.cat([rotary_for(length, *layer_type) for length in lengths])
 
     def layer(block: Any, attention: Attention) -> Layer:
         attn, mlp = _first(block, "self_attn", "attn"), block.mlp
@@ -93,7 +98,15 @@ def fuse(
         head=kernels.pack(Linear(head.weight.data, head.bias), is_head=True),
         soft_cap=getattr(config, "final_logit_softcapping", None) or 0.0,
         vocab_size=head.out_features,
+        short_rope=short_rope,
     )
+
+
+def _short_rope(config: Any, context: int) -> ShortRope | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope" or context <= rope["original_max_position_embeddings"]:
+        return None
+    return ShortRope(limit=rope["original_max_position_embeddings"], offset=context)
 
 
 def _activation_name(config: Any) -> str:

@@ -23,6 +23,7 @@ class Piece(NamedTuple):
     token_ids: Sequence[int]
     start: int
     block_table: "array[int]"
+    rotary_offset: int = 0  # added to its positions, to find their rows of the rotary table
 
 
 class Shape(NamedTuple):
@@ -37,14 +38,14 @@ class InputBuffers:
     """Holds one step's inputs at addresses that never change, so that a captured step can read them."""
 
     def __init__(self, largest: Shape, context: int, device: torch.device) -> None:
-        # Token ids, positions, slots, query starts, and the tokens whose logits are wanted.
-        self._vectors = Staged((5, largest.tokens + 1), np.int32, device)
+        # Token ids, positions, slots, query starts, the tokens whose logits are wanted, and rotary rows.
+        self._vectors = Staged((6, largest.tokens + 1), np.int32, device)
         self._block_tables = Staged((largest.sequences, math.ceil(context / BLOCK_SIZE)), np.int32, device)
         self._table_rows = [memoryview(row) for row in self._block_tables.host]  # quicker to fill than arrays
 
     def fill(self, pieces: Sequence[Piece], rows: Sequence[int], shape: Shape) -> None:
         """Lays the pieces end to end, and pads them to `shape`."""
-        id_lists, first_positions, tables = zip(*pieces, strict=True)
+        id_lists, first_positions, tables, rotary_offsets = zip(*pieces, strict=True)
         counts = list(map(len, id_lists))
         starts = np.array([0, *accumulate(counts)])
         tokens = starts[-1]
@@ -63,6 +64,7 @@ class InputBuffers:
         vectors[3, : len(starts)] = starts
         vectors[3, len(starts) :] = tokens
         vectors[4, : len(rows)] = rows
+        vectors[5, :tokens] = positions + np.array(rotary_offsets)[sequence_of]
         self._vectors.send(slice(None), slice(shape.tokens + 1))
         self._block_tables.send(slice(len(pieces)), slice(max(map(len, tables))))
 
@@ -74,9 +76,10 @@ class InputBuffers:
         torch.where(ids < 0, drawn, ids, out=ids)
 
     def batch(self, shape: Shape) -> Batch:
-        token_ids, positions, slots = self._vectors.tensor[:3, : shape.tokens]
+        token_ids, positions, slots, _, _, rotary_rows = self._vectors.tensor[:, : shape.tokens]
         query_starts = self._vectors.tensor[3, : shape.sequences + 1]
-        return Batch(token_ids, positions, slots, query_starts, self._block_tables.tensor[: shape.sequences])
+        tables = self._block_tables.tensor[: shape.sequences]
+        return Batch(token_ids, positions, slots, query_starts, tables, rotary_rows)
 
     def rows(self, shape: Shape) -> Tensor:
         """The tokens whose logits are wanted."""

@@ -30,6 +30,7 @@ class _Head(nn.Module):
 
 class StockDecoder:
     replayable = False
+    short_rope = None
 
     def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
         if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
@@ -71,6 +72,6 @@ class StockDecoder:
         caches = self.kernels.new_caches(self.attentions, 1)
         logits = tokens.new_empty((1, self.vocab_size), dtype=torch.float32)
         for part in (tokens[:-1], tokens[-1:]):
-            batch = Batch(part, part, part, part.new_tensor([0, len(part)]), part.new_zeros(1, 1))
+            batch = Batch(part, part, part, part.new_tensor([0, len(part)]), part.new_zeros(1, 1), part)
             self.forward(batch, caches, part.new_tensor([len(part) - 1]), logits)
         return logits[0]

@@ -18,6 +18,9 @@ from typica.sampling.params import OFF, SamplingParams
 
 _COLDEST = 1e-10  # as good as greedy, and dividing by it cannot overflow
 
+# A token this far below the likeliest has been removed in effect, by a bias or a penalty.
+_NEGLIGIBLE_NATS = 80
+
 
 @dataclass
 class Rows:
@@ -27,6 +30,12 @@ class Rows:
     xtc_coins: Tensor  # [rows], uniform in [0, 1)
     special: Tensor  # [vocab], uint8
     ends_line: Tensor  # the ids of newline and end of sequence
+
+
+def drop_negligible(rows: Rows) -> None:
+    """For the rules that count every token alike, however unlikely it is."""
+    floor = rows.kernels.row_stats(rows.logits).peak - _NEGLIGIBLE_NATS
+    _keep_from(rows, torch.where(rows.settings["counts_tokens"] > 0, floor, -math.inf))
 
 
 def top_n_sigma(rows: Rows) -> None:
@@ -117,6 +126,7 @@ _FILTERS: dict[str, Stage] = {
 # Each stage runs when the setting that it is listed under is not off in some row. The draw itself
 # applies the late temperature.
 STAGES: dict[str, Stage] = {
+    "counts_tokens": drop_negligible,
     "early_dynamic": partial(_dynamic_temperature, when="early"),
     "is_tempered_early": early_temperature,
     **_FILTERS,
@@ -136,6 +146,7 @@ def settings_of(params: SamplingParams) -> dict[str, float]:
     return settings | {
         "early_temperature": params.temperature if is_early else 1.0,
         "late_temperature": 1.0 if is_early else params.temperature,
+        "counts_tokens": is_dynamic or settings["top_n_sigma"] > 0,
         "is_greedy": params.temperature == 0,
         "early_dynamic": is_dynamic and is_early,
         "late_dynamic": is_dynamic and not is_early,

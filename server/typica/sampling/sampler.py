@@ -12,7 +12,7 @@ from torch import Tensor
 
 from typica.kernels.reference import Kernels
 from typica.kernels.transfer import Array, Staged, upload
-from typica.sampling.edits import AFTER_PENALTIES, BEFORE_PENALTIES, Edit
+from typica.sampling.edits import AFTER_PENALTIES, BEFORE_PENALTIES, MOST_LISTED_BIASES, Edit
 from typica.sampling.filters import STAGES, Rows, settings_of
 from typica.sampling.params import SamplingParams
 from typica.sampling.penalties import Penaliser, has_penalties
@@ -28,12 +28,14 @@ class _Plan(NamedTuple):
     """What a sequence's settings come to. It is worked out once, when the sequence joins the batch."""
 
     settings: bytes  # float32, in the order of `_IDLE`
-    switches: bytes  # whether it has penalties, and then each of `_EDITS`
+    switches: bytes  # whether it may be masked, has a whole row of biases, has penalties, and has each edit
 
     @classmethod
-    def of(cls, params: SamplingParams) -> "_Plan":
+    def of(cls, state: SamplingState) -> "_Plan":
+        params = state.params
         settings = np.array(list(settings_of(params).values()), np.float32)
-        switches = [has_penalties(params), *(bool(edit.is_on(params)) for edit in _EDITS)]
+        switches = [state.may_be_masked, len(params.logit_bias) > MOST_LISTED_BIASES, has_penalties(params)]
+        switches += [bool(edit.is_on(params)) for edit in _EDITS]
         return cls(settings.tobytes(), bytes(switches))
 
 
@@ -63,7 +65,9 @@ class Sampler:
             self._arrange(states)
         count = len(states)
         logits = self._logits[:count]
-        self._constrain(logits)
+        self._mask(logits)
+        for biased_rows, biases in self._bias_rows:
+            logits.index_add_(0, biased_rows, biases.expand(len(biased_rows), -1))
         for edit in BEFORE_PENALTIES:
             self._edit(edit)
         self._penaliser.apply(logits)
@@ -96,14 +100,15 @@ class Sampler:
         self._states = list(states)
         self._live_rows = np.array([row for row, state in enumerate(states) if state is not None], np.int64)
         self._live = live = [state for state in states if state is not None]
-        self._plans = {state: self._plans.get(state) or _Plan.of(state.params) for state in live}
+        self._plans = {state: self._plans.get(state) or _Plan.of(state) for state in live}
         self._streams = np.array([state.stream for state in live], np.uint64)
-        self._constraints = [
-            (row, state.constraint) for row, state in enumerate(states) if state and state.constraint
-        ]
         settings, switches = (b"".join(parts) for parts in zip(*self._plans.values(), strict=True))
         self._arrange_settings(np.frombuffer(settings, np.float32).reshape(len(live), -1))
-        is_penalised, *is_edited = np.frombuffer(switches, bool).reshape(len(live), -1).T
+        is_masked, is_biased, is_penalised, *is_edited = (
+            np.frombuffer(switches, bool).reshape(len(live), -1).T
+        )
+        self._masked = self._members(is_masked)
+        self._arrange_bias_rows(*self._members(is_biased))
         self._penaliser.arrange(*self._members(is_penalised))
         self._edited = dict(zip(_EDITS, map(self._members, is_edited), strict=True))
 
@@ -120,14 +125,26 @@ class Sampler:
         """The rows and states of some of the live sequences."""
         return self._live_rows[is_member], [self._live[index] for index in is_member.nonzero()[0].tolist()]
 
-    def _constrain(self, logits: Tensor) -> None:
-        if self._constraints:
-            rows = slice(len(logits))
-            self._allowed.host[rows] = -1
-            for row, constraint in self._constraints:
-                constraint.write_mask(self._allowed.host[row])
-            self._allowed.send(rows)
-            self._kernels.keep_allowed(logits, self._allowed.tensor[rows])
+    def _arrange_bias_rows(self, rows: Array, states: list[SamplingState]) -> None:
+        device = self._kernels.device
+        self._bias_rows = []
+        for params in {id(state.params): state.params for state in states}.values():
+            tokens, amounts = params.biases
+            biases = np.zeros(self._logits.shape[1], np.float32)
+            biases[tokens] = amounts
+            own_rows = rows[[state.params is params for state in states]]
+            self._bias_rows.append((upload(own_rows, device), upload(biases, device)))
+
+    def _mask(self, logits: Tensor) -> None:
+        masks = {row: state.allowed() for row, state in zip(*self._masked, strict=True)}
+        masks_by_row = {row: mask for row, mask in masks.items() if mask is not None}
+        if not masks_by_row:
+            return
+        rows = slice(max(masks_by_row) + 1)
+        for row, allowed in enumerate(self._allowed.host[rows]):
+            allowed[:] = masks_by_row.get(row, -1)
+        self._allowed.send(rows)
+        self._kernels.keep_allowed(logits[rows], self._allowed.tensor[rows])
 
     def _edit(self, edit: Edit) -> None:
         rows, states = self._edited[edit]

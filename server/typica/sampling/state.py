@@ -1,11 +1,15 @@
 """What the sampler knows of the model, and of each sequence."""
 
 from array import array
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
+
 from typica.kernels.transfer import Array
+from typica.sampling.masks import Bans, TokenSet, mask_without
 from typica.sampling.params import SamplingParams
 
 
@@ -31,8 +35,11 @@ class Constraint(Protocol):
     def failure(self) -> str | None:
         """Why it allows nothing more, if it has run into a limit of its own."""
 
-    def write_mask(self, allowed: Array) -> None:
-        """Sets the bits of the tokens that may come next."""
+    def has_mask(self) -> bool:
+        """Starts work on the next token's mask, and tells whether it is ready."""
+
+    def mask(self) -> Array:
+        """The tokens that may come next, in the form that `keep_allowed` reads. It waits if need be."""
 
     def accept(self, token: int) -> None: ...
 
@@ -53,29 +60,33 @@ class SamplingState:
     tokens: "array[int]"  # the prompt, then the reply so far; the engine appends to it
     prompt_length: int
     stream: int  # of random numbers
-    end_ids: frozenset[int] = frozenset()
+    bans: Bans
     newline: int = -1
     dry_breakers: frozenset[int] = frozenset()
     constraint: Constraint | None = None
-    vetoes: dict[int, list[int]] = field(default_factory=dict)  # by index in the reply
+    vetoes: TokenSet = 0  # what banned phrases rule out for the next token
     retries: int = 0
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def banned_now(self) -> Collection[int]:
-        """The tokens that may not stand at the next place of the reply."""
-        place = self.generated
-        vetoed = self.vetoes.get(place, ())
-        if self.params.ban_eos_token or place < self.params.min_tokens:
-            return [*vetoed, *self.end_ids]
-        return vetoed
+    @property
+    def may_be_masked(self) -> bool:
+        return bool(self.constraint or self.params.banned_strings) or self.bans.before_min_tokens is not None
 
-    def veto(self, index: int) -> None:
-        """The reply is about to be cut back to `index` tokens, and must not go on as it did."""
-        self.vetoes = {at: tokens for at, tokens in self.vetoes.items() if at <= index}
-        self.vetoes.setdefault(index, []).append(self.tokens[self.prompt_length + index])
-        self.retries += 1
-        if self.constraint is not None:
-            self.constraint.roll_back(self.generated - index)
+    def allowed(self) -> Array | None:
+        """The mask of the tokens that may be drawn next, or None if all may."""
+        is_early = self.generated < self.params.min_tokens
+        mask = self._narrowed(self.bans.before_min_tokens if is_early else self.bans.usual)
+        if self.constraint and mask is not None and not mask.any():
+            return self._narrowed(self.bans.at_the_end)
+        return mask
+
+    def _narrowed(self, unbanned: Array | None) -> Array | None:
+        masks = [] if unbanned is None else [unbanned]
+        if self.vetoes:
+            masks.append(mask_without(self.vetoes, self.bans.vocab_size))
+        if self.constraint:
+            masks.append(self.constraint.mask())
+        return reduce(np.bitwise_and, masks) if masks else None

@@ -55,6 +55,7 @@ class AttentionJob(NamedTuple):
     keys: Matrix  # a row for each block, head after head
     values: Matrix
     positions: int
+    rotary_rows: int
     slot_mapping: int
     query_starts: int
     block_tables: Matrix
@@ -104,6 +105,20 @@ def _copy(source: Matrix, target: Matrix) -> None:
 
 
 @inline
+def _fill(row: Matrix, number: float) -> None:
+    for column in range(0, row.width, LANES):
+        store(row, 0, column, splat(number))
+
+
+@inline
+def _is_finite(row: Matrix) -> bool:
+    zeros = splat(0.0)
+    for column in range(0, row.width, LANES):
+        zeros = fma(load(row, 0, column), 0.0, zeros)  # NaN for NaN and for infinity
+    return total(zeros) == 0
+
+
+@inline
 def _write_value(value: Matrix, panels: int, offset: int, ends_context: bool) -> None:
     for dimension in range(value.width):
         cell = dimension // PANEL_WIDTH * PANEL_WIDTH * BLOCK_SIZE
@@ -124,7 +139,7 @@ def write_cache(job: AttentionJob, task: int, scratch: int) -> None:
     wide, narrow = floats(scratch, size), Matrix(scratch + 4 * size, size, 0, item_size)
     heads = job.kv_heads * job.group
     for token in task_rows(task, job.tokens):
-        position, slot = read_int(job.positions, token), read_int(job.slot_mapping, token)
+        position, slot = read_int(job.rotary_rows, token), read_int(job.slot_mapping, token)
         ends_context = token + 1 == job.tokens or read_int(job.slot_mapping, token + 1) != slot + 1
         block, offset = divmod(slot, BLOCK_SIZE)
         for kv_head in range(job.kv_heads):
@@ -135,10 +150,15 @@ def write_cache(job: AttentionJob, task: int, scratch: int) -> None:
 
             key, value = (heads + kv_head) * size, (heads + job.kv_heads + kv_head) * size
             _place(job, part(job.qkv, token, key, size), job.key_norm, position, wide, narrow)
+            is_sound = _is_finite(part(job.qkv, token, value, size))
+            if not is_sound:
+                _fill(narrow, math.nan)
             panel = address_of(_head(job, job.keys, kv_head), block, 0)
             for step in range(size * item_size // 4):
                 write_int(panel, step * BLOCK_SIZE + offset, read_int(narrow.address, step))
             _copy(part(job.qkv, token, value, size), narrow)
+            if not is_sound:
+                _fill(narrow, 0.0)
             _write_value(narrow, address_of(_head(job, job.values, kv_head), block, 0), offset, ends_context)
 
 

@@ -136,6 +136,7 @@ class CpuKernels(Kernels):
             keys=_matrix(cache.keys),
             values=_matrix(cache.values),
             positions=_address(batch.positions),
+            rotary_rows=_address(batch.rotary_rows),
             slot_mapping=_address(batch.slot_mapping),
             query_starts=_address(batch.query_starts),
             block_tables=_matrix(batch.block_tables),

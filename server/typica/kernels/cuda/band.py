@@ -39,7 +39,7 @@ def keep_band(logits: Tensor, band: Band) -> None:
     lists = torch.empty_like(logits, dtype=torch.int32)
     lengths = logits.new_empty(rows, dtype=torch.int32)
     operands = (logits, *band, tallies, lists, lengths, vocab)
-    _search[grid](*operands, STAGE="tally", num_warps=8)
+    _search[grid](*operands, STAGE="tally", num_warps=4)
     _search[grid](*operands, STAGE="sift", num_warps=8)
     _search[(rows,)](*operands, STAGE="settle", num_warps=8)
 
@@ -77,8 +77,16 @@ def _search(
 def _tally_chunk(row: tl.tensor, band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> None:
     tokens, present = own_chunk(VOCAB)
     logit, distance = _measure(row, tokens, present, band)
-    tally = _tally(distance, _weigh(logit, distance, band), _first_pivots(band))
-    tl.store(tallies + own_slot() * _PIVOTS + tl.arange(0, _PIVOTS), _fixed_point(tally))
+    weight = _weigh(logit, distance, band)
+    indices = tl.arange(0, _PIVOTS)
+    # Most chunks of a real row hold only far tokens, and have nothing within the first pivots.
+    nearest = tl.min(tl.where(distance == _ABSENT, _FARTHEST, distance))
+    first = tl.sum((_first_pivot(indices, band) < nearest).to(tl.int32))
+    tally = tl.zeros((_PIVOTS,), tl.float32)
+    for index in range(first, _PIVOTS):
+        within = tl.sum(tl.where(distance <= _first_pivot(index, band), weight, 0.0))
+        tally = tl.where(indices == index, within, tally)
+    tl.store(tallies + own_slot() * _PIVOTS + indices, _fixed_point(tally))
 
 
 @triton.jit
@@ -195,9 +203,8 @@ def _tally(distance: tl.tensor, weight: tl.tensor, pivots: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _first_pivots(band: tl.tuple) -> tl.tensor:
+def _first_pivot(index: tl.tensor, band: tl.tuple) -> tl.tensor:
     """They span the radii of real rows. The last is infinity: any other radius only takes longer."""
-    index = tl.arange(0, _PIVOTS)
     for_counts = index * (_OCTAVE // 4) + _FOUR  # 4, 5, 6, 7, 8, 10 ... 48
     for_masses = index * (_OCTAVE // 2) + _EIGHTH  # 1/8, 3/16, 1/4 ... 16
     return tl.where(index < _PIVOTS - 1, for_counts if band.log_total is None else for_masses, _FARTHEST)
@@ -209,7 +216,7 @@ def _first_bracket(band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> t
     chunks = tl.load(tallies + slots[:, None] * _PIVOTS + tl.arange(0, _PIVOTS)[None, :], present[:, None], 0)
     target = tl.minimum(tl.load(band.target + tl.program_id(0)), VOCAB)
     needed = tl.maximum(_fixed_point(target), 1)
-    return _narrow(0, _FARTHEST, needed, _first_pivots(band), tl.sum(chunks, 0))
+    return _narrow(0, _FARTHEST, needed, _first_pivot(tl.arange(0, _PIVOTS), band), tl.sum(chunks, 0))
 
 
 @triton.jit

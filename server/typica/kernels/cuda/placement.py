@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from typica.kernels.cuda.elementwise import is_finite
 from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache, Norm
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
@@ -18,7 +19,7 @@ def place(qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Te
         qkv,
         queries,
         *cache,
-        batch.positions,
+        batch.rotary_rows,
         batch.slot_mapping,
         attention.rotary,
         *_weight_and_eps(attention.query_norm),
@@ -46,13 +47,13 @@ def cache_offset(
     return ((block.to(tl.int64) * KV_HEADS + kv_head) * _BLOCK_SIZE + slot % _BLOCK_SIZE) * SIZE
 
 
-@triton.jit(do_not_specialize=["positions", "slot_mapping", "token_count"])
+@triton.jit(do_not_specialize=["rotary_rows", "slot_mapping", "token_count"])
 def _place(
     qkv: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    positions: tl.tensor,
+    rotary_rows: tl.tensor,
     slot_mapping: tl.tensor,
     rotary: tl.tensor,
     query_gain: tl.tensor,
@@ -73,7 +74,7 @@ def _place(
     real = tokens < token_count
     inside = real & (dims < SIZE)
     source = qkv + (tokens * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    position = tl.load(positions + tokens, real, 0)
+    position = tl.load(rotary_rows + tokens, real, 0)
 
     if head < HEADS:
         query = _turned(source, dims, inside, query_gain, query_eps, rotary, position, SIZE, HALF)
@@ -81,11 +82,15 @@ def _place(
     else:
         slot = tl.load(slot_mapping + tokens, real, 0)
         cached = cache_offset(slot // _BLOCK_SIZE, (head - HEADS) % KV_HEADS, slot, KV_HEADS, SIZE) + dims
-        if head < HEADS + KV_HEADS:
+        is_key = head < HEADS + KV_HEADS
+        value = tl.load(source + tl.where(is_key, KV_HEADS * SIZE, 0) + dims, inside, 0.0)
+        is_sound = is_finite(value.to(values.dtype.element_ty).to(tl.float32))
+        if is_key:
             key = _turned(source, dims, inside, key_gain, key_eps, rotary, position, SIZE, HALF)
-            tl.store(keys + cached, key, inside)
+            is_whole = tl.min(is_sound.to(tl.int32), 1, keep_dims=True) == 1
+            tl.store(keys + cached, tl.where(is_whole, key, float("nan")), inside)
         else:
-            tl.store(values + cached, tl.load(source + dims, inside), inside)
+            tl.store(values + cached, tl.where(is_sound, value, 0.0), inside)
 
 
 @triton.jit

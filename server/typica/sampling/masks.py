@@ -1,0 +1,45 @@
+"""Sets of tokens, and the masks of what a request's bans leave allowed."""
+
+import math
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from typica.kernels.transfer import Array
+from typica.sampling.params import SamplingParams
+
+TokenSet: TypeAlias = int
+"""A bit for each token id. A union of two, however large, takes microseconds."""
+
+
+def token_set(tokens: Iterable[int] | Array) -> TokenSet:
+    ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
+    is_member = np.zeros(ids.max(initial=0) + 1, bool)
+    is_member[ids] = True
+    return int.from_bytes(np.packbits(is_member, bitorder="little").tobytes(), "little")
+
+
+def mask_without(banned: TokenSet, vocab_size: int) -> Array:
+    """The rest of the vocabulary, in the form that `keep_allowed` reads."""
+    allowed = ((1 << vocab_size) - 1) & ~banned
+    return np.frombuffer(allowed.to_bytes(4 * math.ceil(vocab_size / 32), "little"), np.int32)
+
+
+class Bans:
+    """What a request bans, as masks. All its choices share them. A mask is None where nothing is banned."""
+
+    def __init__(
+        self, params: SamplingParams, end_of_sequence: Iterable[int], stop_ids: Iterable[int], vocab_size: int
+    ) -> None:
+        self.vocab_size = vocab_size
+        always = token_set(params.banned_ids) if len(params.banned_ids) else 0
+        ends = token_set(end_of_sequence) if params.ban_eos_token or params.min_tokens else 0
+        usual = always | ends if params.ban_eos_token else always
+        early = usual | ends | token_set(stop_ids) if params.min_tokens else usual
+        self.usual = self._mask(usual)
+        self.before_min_tokens = self._mask(early)
+        self.at_the_end = self._mask(always)  # for a reply whose grammar allows nothing more
+
+    def _mask(self, banned: TokenSet) -> Array | None:
+        return mask_without(banned, self.vocab_size) if banned else None
