@@ -7,7 +7,7 @@ from pydantic import AliasChoices
 
 from typica.api.chat_schemas import ChatBody
 from typica.api.completions import CompletionBody
-from typica.api.policy import IGNORED, UNSUPPORTED
+from typica.api.foreign_fields import IGNORED, UNSUPPORTED
 from typica.sampling.params import SamplingParams
 from typica.settings import Settings
 

@@ -10,7 +10,9 @@ from typica.api.body import JsonRoute
 from typica.api.chat_format import reply_format, template_tools
 from typica.api.chat_schemas import ChatBody
 from typica.api.replies import Delta, Plan, Writer, reply
+from typica.api.schemas import reply_limit
 from typica.api.service import Service, service_of
+from typica.api.thinking_switch import shows_thinking, template_variables, thinking_bans
 from typica.engine.messages import Finished, Token
 from typica.sampling.scores import Score
 from typica.text.parsing import Part, ReplyParser
@@ -27,7 +29,6 @@ async def chat(body: ChatBody, http: Request) -> Response:
 def _plan(body: ChatBody, service: Service) -> Plan:
     params, context = service.sampling(body.model, body), service.limits.context
     service.check_choices(body.n)
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     with service.within_context("messages"):
         encoded = service.chat.encode(
             [
@@ -36,22 +37,30 @@ def _plan(body: ChatBody, service: Service) -> Plan:
             ],
             context,
             tools=template_tools(body),
-            variables=effort | body.chat_template_kwargs,
+            variables=template_variables(body),
             continues=body.continue_final_message,
             prompts_reply=body.add_generation_prompt,
             for_dropout=params.bpe_dropout > 0,
         )
         prompts = service.choices_of(encoded, body.n, params.bpe_dropout, body.chosen_seed())
+    if bans := thinking_bans(body, encoded.text or "", service):
+        params = params.model_copy(update={"custom_token_bans": [*params.custom_token_bans, *bans]})
     form = reply_format(body, encoded.text or "", service)
     wants_logprobs = body.logprobs or body.top_logprobs > 0
     return Plan(
         params=params,
         prompts=prompts,
         writers=[
-            _ChatWriter(service.vocabulary, form.new_parser(), wants_logprobs, body.parallel_tool_calls)
+            _ChatWriter(
+                service.vocabulary,
+                form.new_parser(),
+                wants_logprobs,
+                body.parallel_tool_calls,
+                shows_thinking(body),
+            )
             for _ in prompts
         ],
-        max_tokens=context if body.max_completion_tokens is None else body.max_completion_tokens,
+        max_tokens=reply_limit(body.max_completion_tokens, context),
         alternatives=body.top_logprobs if wants_logprobs else None,
         grammar=form.grammar,
         hidden_ids=form.hidden_ids,
@@ -63,10 +72,16 @@ def _plan(body: ChatBody, service: Service) -> Plan:
 
 class _ChatWriter(Writer):
     def __init__(
-        self, vocabulary: Vocabulary, parser: ReplyParser, logprobs: bool, several_calls: bool
+        self,
+        vocabulary: Vocabulary,
+        parser: ReplyParser,
+        logprobs: bool,
+        several_calls: bool,
+        shows_thinking: bool,
     ) -> None:
         self._vocabulary, self._parser, self._logprobs = vocabulary, parser, logprobs
         self._several_calls = several_calls
+        self._shows_thinking = shows_thinking
         self._calls = 0
 
     def opening(self, prompt_scores: list[Score]) -> Delta:
@@ -102,6 +117,8 @@ class _ChatWriter(Writer):
     def _message(self, parts: list[Part]) -> dict[str, Any]:
         message: dict[str, Any] = {}
         for kind, text in parts:
+            if kind == "reasoning_content" and not self._shows_thinking:
+                continue
             self._calls += kind == "call"
             if kind in ("content", "reasoning_content"):
                 message[kind] = message.get(kind, "") + text

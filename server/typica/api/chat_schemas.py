@@ -1,14 +1,14 @@
 """The body of a chat request."""
 
 import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic_core import from_json
 
 from typica.api.policy import Lenient
 from typica.api.schemas import MAX_LOGPROBS, GenerationBody, Schema, TokenCount
-from typica.sampling.params import also, from_json_text
+from typica.sampling.params import also
 
 
 class TextPart(Lenient):
@@ -39,9 +39,19 @@ class CalledFunction(Lenient):
         """Templates expect the arguments as an object."""
         arguments = self.arguments
         if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = from_json_text(arguments or "{}")
+            arguments = _read_arguments(arguments)
         return {"name": self.name, "arguments": arguments}
+
+
+def _read_arguments(text: str) -> dict[str, Any]:
+    """Clients send back whatever a reply held, even a call that `max_tokens` cut short."""
+    if text.strip() in ("", "null"):
+        return {}
+    try:
+        value = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"arguments": text}
 
 
 class ToolCall(Lenient):
@@ -54,7 +64,7 @@ class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_join_parts, str | list[TextPart])] = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, **also("reasoning_content", "reasoning"))
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -100,23 +110,64 @@ ToolChoice = Annotated[
 ]
 
 
+class Reasoning(Lenient):
+    """OpenRouter's `reasoning`, and Anthropic's and DeepSeek's `thinking`."""
+
+    enabled: bool | None = None
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+    effort: str | None = Field(None, max_length=32)
+    exclude: bool = False
+
+    @classmethod
+    def _check_foreign(cls, fields: dict[str, Any]) -> None:
+        for name in ("max_tokens", "budget_tokens"):
+            if fields.get(name, -1) != -1:
+                raise ValueError(f"`{name}` is not supported here, as thinking has no limit of its own")
+
+    @property
+    def switch(self) -> bool | None:
+        """Whether the model is to think. None leaves that to its template."""
+        if self.enabled is not None:
+            return self.enabled
+        if self.type in ("enabled", "disabled"):
+            return self.type == "enabled"
+        return self.effort != "none" if self.effort else None
+
+
+FlagOrReasoning = Annotated[
+    Reasoning | None,
+    BeforeValidator(
+        lambda value: {"enabled": value} if isinstance(value, bool) else value, Reasoning | bool | None
+    ),
+]
+
+
 class ChatBody(GenerationBody):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     """The conversation. Content is a string or a list of text parts, which are joined by newlines."""
     max_completion_tokens: TokenCount | None = Field(
-        None, **also("max_completion_tokens", "max_tokens", "max_new_tokens")
+        None,
+        **also("max_completion_tokens", "max_tokens", "max_new_tokens", "max_length", "max_output_tokens"),
     )
-    """The most tokens in a reply. By default, up to the end of the context."""
+    """The most tokens in a reply. By default, and at -1 or -2, up to the end of the context."""
     logprobs: bool = False
     """Report each token's log-probability."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     """Also report those of this many alternatives."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({}, **also("chat_template_kwargs", "template_vars"))
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = Field(None, max_length=32)
-    """Passed to the chat template as the variable of that name."""
+    """Passed to the chat template as the variable of that name. `none` also switches thinking off."""
+    enable_thinking: bool | None = None
+    """Switch thinking on or off. It is refused if the model cannot do that."""
+    reasoning: FlagOrReasoning = None
+    """The same as a flag, or as an object with `enabled`, `effort` and `exclude`."""
+    thinking: FlagOrReasoning = None
+    """The same as a flag, or as an object whose `type` is `enabled` or `disabled`."""
+    include_reasoning: bool = True
+    """Return the thinking, as `reasoning_content`."""
     continue_final_message: bool = False
-    """Go on with the last message, in place of starting a reply."""
+    """Go on with the last message, in place of starting a reply. `prefix: true` on that message does too."""
     add_generation_prompt: bool = True
     """End the prompt with the opening of the assistant's turn."""
     tools: list[Tool] = Field([], fail_fast=True)
@@ -125,3 +176,12 @@ class ChatBody(GenerationBody):
     """`none`, `auto`, `required`, or one named function."""
     parallel_tool_calls: bool = True
     """Allow several calls in one reply."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _continue_a_prefix(cls, fields: Any) -> Any:
+        """Mistral's and DeepSeek's clients mark the message itself."""
+        match fields:
+            case {"messages": [*_, {"prefix": True}]} if fields.get("continue_final_message") is None:
+                return fields | {"continue_final_message": True}
+        return fields

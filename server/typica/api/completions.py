@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from typica.api.body import JsonRoute
 from typica.api.replies import Delta, Plan, Writer, reply
-from typica.api.schemas import MAX_LOGPROBS, GenerationBody, TokenCount
+from typica.api.schemas import MAX_LOGPROBS, GenerationBody, TokenCount, reply_limit
 from typica.api.service import Service, service_of
 from typica.engine.messages import Finished, Token
 from typica.sampling.params import Strings, TokenIds, also
@@ -47,9 +47,18 @@ class CompletionBody(GenerationBody):
     prompt: Prompts
     """Text, token ids, or a list of either. Special tokens in text are read as such."""
     max_tokens: TokenCount = Field(
-        16, **also("max_tokens", "max_new_tokens", "max_completion_tokens", "n_predict")
+        16,
+        **also(
+            "max_tokens",
+            "max_new_tokens",
+            "max_completion_tokens",
+            "n_predict",
+            "num_predict",
+            "max_length",
+            "max_output_tokens",
+        ),
     )
-    """The most tokens in a reply. The end of the context also ends it."""
+    """The most tokens in a reply. The end of the context also ends it; -1 and -2 leave only that."""
     echo: bool = False
     """Start the reply with the prompt, scored too if `logprobs` is set."""
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -88,7 +97,7 @@ def _plan(body: CompletionBody, service: Service) -> Plan:
         params=params,
         prompts=prompts,
         writers=writers,
-        max_tokens=body.max_tokens,
+        max_tokens=reply_limit(body.max_tokens, service.limits.context),
         alternatives=body.logprobs,
         scores_prompt=body.echo and body.logprobs is not None,
         grammar=grammar.source(),
@@ -145,8 +154,15 @@ class _CompletionWriter(Writer):
         }
 
     def _top(self, token: int, score: Score) -> dict[str, float]:
-        """The alternatives and the token itself. Of two that read alike, the likelier stays."""
+        """The alternatives and the token itself. Of two that read alike, the token or the likelier
+        keeps the text as its key.
+        """
+        own_text = self._vocabulary.text_of(token)
         top: dict[str, float] = {}
-        for candidate, logprob in [*score.alternatives, (token, score.logprob)]:
-            top.setdefault(self._vocabulary.text_of(candidate), logprob)
+        for candidate, logprob in score.alternatives:
+            key = self._vocabulary.text_of(candidate)
+            if candidate != token and (key == own_text or key in top):
+                key = self._vocabulary.other_name_of(candidate, taken={own_text, *top})
+            top[key] = logprob
+        top[own_text] = score.logprob
         return top

@@ -1,6 +1,7 @@
 """One request's time with the engine: its events, its usage and its metrics."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import compress
@@ -17,10 +18,11 @@ from typica.engine.messages import Event, Finished, Token
 class Exchange:
     """Submits when it is made. Closing it stops whatever is still being generated."""
 
-    def __init__(self, http: Request, **request: Any) -> None:
+    def __init__(self, http: Request, cache_salt: str, **request: Any) -> None:
         service = service_of(http)
         self._http, self._engine, self._metrics = http, service.engine, service.metrics
-        self.request = messages.Request(id=self._engine.new_id(), cache_salt=http.state.key_digest, **request)
+        salt = hashlib.sha256(http.state.key_digest + cache_salt.encode()).digest()
+        self.request = messages.Request(id=self._engine.new_id(), cache_salt=salt, **request)
         self._submission = self._engine.submit(self.request)
         http.state.preparation.close()  # the next large request need not wait for this one's reply
         prompts = self.request.prompts

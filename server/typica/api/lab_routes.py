@@ -4,7 +4,7 @@ from array import array
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
@@ -20,7 +20,7 @@ from typica.engine.messages import Event, Prompt, PromptScored, Token
 from typica.errors import RequestError
 from typica.lab.candidates import Candidates, describe_candidates
 from typica.lab.summary import Summary, summarise
-from typica.sampling.params import SamplingParams
+from typica.sampling.params import SamplingParams, also
 from typica.sampling.scores import Score, Wanted
 from typica.text.prompts import TooManyTokens
 
@@ -51,7 +51,7 @@ class Analysis(BaseModel):
 class CandidatesBody(SeededBody, SamplingParams):
     prompt: OnePrompt
     """Text or token ids."""
-    add_bos_token: bool = True
+    add_bos_token: bool = Field(True, **also("add_bos_token", "add_special_tokens"))
     """Let the tokenizer put its BOS token before a text prompt, if it does so at all."""
 
 
@@ -73,7 +73,7 @@ async def analyze(body: AnalyzeBody, http: Request) -> Analysis:
             scores[event.sequence] += event.scores
 
     with Exchange(
-        http, prompts=windows, params=SamplingParams(), max_tokens=0, prompt_scores=Wanted()
+        http, body.cache_salt, prompts=windows, params=SamplingParams(), max_tokens=0, prompt_scores=Wanted()
     ) as exchange:
         await exchange.consume(note)
     return await run_in_threadpool(
@@ -124,7 +124,9 @@ async def candidates(body: CandidatesBody, http: Request) -> Candidates:
         if len(prompts[0].tokens) == service.limits.context:  # no room for a next token
             raise TooManyTokens(service.limits.context)
     wanted = Wanted(kept=True, distribution=True)
-    with Exchange(http, prompts=prompts, params=params, max_tokens=1, scores=wanted) as exchange:
+    with Exchange(
+        http, body.cache_salt, prompts=prompts, params=params, max_tokens=1, scores=wanted
+    ) as exchange:
         await exchange.consume(events.append)
     assert isinstance(events[0], Token) and events[0].score
     return await run_in_threadpool(describe_candidates, events[0].score, service.vocabulary.text_of)

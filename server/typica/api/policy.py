@@ -7,55 +7,10 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, model_validator
 
+from typica.api.foreign_fields import IGNORED, UNSUPPORTED, is_off
 from typica.errors import RequestError
 
 _MAX_FIELDS = 256
-
-# Other servers' options, with the values at which they do nothing. Some are ours on another route.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(
-        [
-            *("mirostat", "mirostat_mode", "eta_cutoff", "epsilon_cutoff", "smoothing_factor", "skew"),
-            *("no_repeat_ngram_size", "penalty_alpha", "min_length", "top_logprobs", "dry_max_ngram"),
-            *("repetition_decay", "use_beam_search", "echo"),
-        ],
-        (0,),
-    ),
-    **dict.fromkeys(
-        [
-            *("tfs", "tfs_z", "best_of", "num_beams", "length_penalty", "guidance_scale", "cfg_scale"),
-            "encoder_repetition_penalty",
-        ],
-        (1,),
-    ),
-    **dict.fromkeys(
-        [
-            *("sampler_priority", "sampler_order", "samplers", "suffix", "negative_prompt"),
-            *("json_schema", "structured_outputs", "bad_words", "allowed_token_ids"),
-            *("banned_tokens", "functions", "tools", "audio", "web_search_options", "documents"),
-            *("chat_template", "prompt_logprobs", "truncate_prompt_tokens", "format", "template"),
-        ],
-        ("", [], {}),
-    ),
-    "min_keep": (0, 1),
-    "rep_pen_slope": (1, 0),
-    "do_sample": (True,),
-    "think": (True,),
-    "n_predict": (-1,),
-    "num_predict": (-1,),
-    "adaptive_target": (-0.01, -1),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-}
-
-# These change nothing, or only go with an option above. They are listed so that none passes for a slip.
-IGNORED = frozenset(
-    {
-        *("mirostat_tau", "mirostat_eta", "smoothing_curve", "adaptive_decay"),
-        *("spaces_between_special_tokens", "early_stopping", "include_reasoning", "max_tokens_second"),
-        *("truncation_length", "api_type", "api_server", "user", "dynatemp", "dynatemp_mode"),
-    }
-)
 
 
 class Lenient(BaseModel):
@@ -80,38 +35,22 @@ class Lenient(BaseModel):
 class RequestBody(Lenient):
     model: str = ""
     """The served model, or `MODEL:PRESET`. Empty means the served model."""
+    cache_salt: str = ""
+    """Cached prefixes are shared only between requests with the same salt and the same API key."""
 
     @classmethod
     def _check_foreign(cls, fields: dict[str, Any]) -> None:
         if len(fields) > _MAX_FIELDS:
-            raise RequestError(f"The body has more than {_MAX_FIELDS} fields.")
+            raise RequestError(f"The body has more than {_MAX_FIELDS} fields.", code="body_too_complex")
         for name in sorted(fields.keys() - accepted_names(cls) - IGNORED):
             if name not in UNSUPPORTED:
                 if meant := likely_meant(name[:64], cls):
-                    raise RequestError(f"There is no field `{name}`. Did you mean `{meant}`?", name)
-            elif not _is_off(name, fields):
+                    message = f"There is no field `{name}`. Did you mean `{meant}`?"
+                    raise RequestError(message, name, "unknown_parameter")
+            elif not is_off(name, fields):
                 off = json.dumps(UNSUPPORTED[name][0])
                 message = f"`{name}` is not supported here: leave it out, or set it to {off}."
                 raise RequestError(message, name, "unsupported_parameter")
-
-
-def _is_off(name: str, fields: dict[str, Any]) -> bool:
-    """An option is also off where the request's other fields leave it nothing to do."""
-    value = fields[name]
-    if value in UNSUPPORTED[name]:
-        return True
-    match name:
-        case "adaptive_target":
-            return isinstance(value, int | float) and value < 0
-        case "best_of":
-            return value == fields.get("n")
-        case "n_predict" | "num_predict":
-            return value == fields.get("max_tokens")
-        case "do_sample":
-            return fields.get("temperature") == 0
-        case "rep_pen_slope":
-            return not fields.get("rep_pen_range")
-    return False
 
 
 @cache
@@ -119,6 +58,18 @@ def accepted_names(model: type[BaseModel]) -> frozenset[str]:
     aliases = (field.validation_alias for field in model.model_fields.values())
     others = (str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices)
     return frozenset({*model.model_fields, *others})
+
+
+@cache
+def known_names() -> frozenset[str]:
+    """The name of every field that we read or refuse, on any route and at any depth."""
+    names = set(UNSUPPORTED)
+    models = [Lenient]
+    while models:
+        model = models.pop()
+        names |= accepted_names(model)
+        models += model.__subclasses__()
+    return frozenset(names)
 
 
 @lru_cache(1024)

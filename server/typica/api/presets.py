@@ -11,7 +11,7 @@ from typica.api.errors import describe
 from typica.api.policy import accepted_names, likely_meant
 from typica.errors import TypicaError
 from typica.files import read_text
-from typica.sampling.params import DEFAULT_TYPICAL_P, OFF, SamplingParams
+from typica.sampling.params import DEFAULT_TYPICAL_P, OFF, SET_BY_DYNATEMP_RANGE, SamplingParams
 
 FORMAT_VERSION = 1
 
@@ -53,17 +53,26 @@ def _read_preset(name: str, table: Any, path: Path) -> SamplingParams:
             raise TypicaError(f"{where}: {key!r} is not a sampling field.{hint}")
         if fields.setdefault(key.lower(), value) != value:
             raise TypicaError(f"{where}: {key!r} is set twice.")
+    if isinstance(biases := fields.get("logit_bias"), dict):  # version 1 of the format reads true as 1
+        fields["logit_bias"] = {token: 1 if bias is True else bias for token, bias in biases.items()}
     try:
-        return SamplingParams.model_validate(fields).with_implied()
+        return SamplingParams.model_validate(fields)
     except ValidationError as error:
         key, message = describe(error.errors()[0])
         raise TypicaError(f"{where}, key {key}: {message}.") from None
 
 
 def apply_preset(request: SamplingParams, preset: SamplingParams | None) -> SamplingParams:
-    """The preset fills what the request omits or sends at its off value. A flag that is sent wins."""
+    """The preset fills what the request omits or sends at its off value. A flag that is sent wins.
+
+    Implied values are worked out last, since the request may change what they follow from.
+    """
     fields = preset.sent_sampling() if preset else {}
+    filled = preset.with_implied().model_fields_set if preset else set()
+    if request.dynatemp_range:  # the preset's own bounds would leave it nothing to do
+        for name in SET_BY_DYNATEMP_RANGE:
+            fields.pop(name, None)
     for name, value in request.sent_sampling().items():
-        if name not in fields or isinstance(value, bool) or value != OFF[name]:
+        if name not in filled or isinstance(value, bool) or value != OFF[name]:
             fields[name] = value
     return SamplingParams.model_construct(**fields).with_implied()

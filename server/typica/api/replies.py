@@ -74,6 +74,7 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
     wants_scores = plan.alternatives is not None or body.trace
     exchange = Exchange(
         http,
+        body.cache_salt,
         prompts=plan.prompts,
         params=plan.params,
         max_tokens=plan.max_tokens,
@@ -171,7 +172,13 @@ class _Speaker:
         deltas.append(writer.token(event) if isinstance(event, Token) else writer.closing(event))
         if self._body.trace:
             deltas[-1]["trace"] = [self._trace(event)] if isinstance(event, Token) else []
-        return [{"index": index, "logprobs": None, "finish_reason": None, **delta} for delta in deltas]
+        common = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": None,
+            "seed": self._plan.prompts[index].seed,
+        }
+        return [common | delta for delta in deltas]
 
     def _trace(self, event: Token) -> dict[str, Any]:
         assert event.score and event.score.kept

@@ -14,12 +14,18 @@ from typica.text import grammars
 MAX_LOGPROBS = 20
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
-TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+TokenCount = Annotated[int, Field(ge=-2, lt=2**31)]
 Schema = dict[str, Any]
 
 
 def grammar_too_large(limit: int) -> RequestError:
-    return RequestError(f"The schema or grammar is over the limit of {limit} bytes (--max-grammar-kb).")
+    message = f"The schema or grammar is over the limit of {limit} bytes (--max-grammar-kb)."
+    return RequestError(message, code="grammar_too_large")
+
+
+def reply_limit(asked: int | None, context: int) -> int:
+    """llama.cpp and Ollama write -1 and -2 for no limit."""
+    return context if asked is None or asked < 0 else asked
 
 
 class StreamOptions(Lenient):
@@ -38,8 +44,8 @@ class ResponseFormat(Lenient):
 
 
 class SeededBody(RequestBody):
-    seed: Seed | None = Field(None, **also("seed", "sampler_seed"))
-    """Makes the draws and the dropout repeatable. -1 means a fresh one."""
+    seed: Seed | None = Field(None, **also("seed", "sampler_seed", "random_seed"))
+    """Makes the draws and the dropout repeatable. -1 means a fresh one. Each choice reports its own."""
 
     def chosen_seed(self) -> int:
         return (
@@ -48,15 +54,15 @@ class SeededBody(RequestBody):
 
 
 class GenerationBody(SeededBody, SamplingParams):
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(1, ge=1, le=128, **also("n", "n_cmpl"))
     """How many replies to draw for each prompt."""
     stop: Annotated[
         Strings, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | Strings)
-    ] = Field([], **also("stop", "stopping_strings"))
+    ] = Field([], **also("stop", "stopping_strings", "stop_sequence", "stop_sequences"))
     """A string, or several, at which the reply ends."""
     stop_token_ids: TokenIds = []
     """Token ids at which the reply ends."""
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = Field(False, **also("include_stop_str_in_output", "no_stop_trim"))
     """Keep the stop string in the reply."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the reply's text."""
@@ -73,11 +79,11 @@ class GenerationBody(SeededBody, SamplingParams):
         Schema | None, BeforeValidator(lambda s: from_json_text(s or None), Schema | str | None)
     ] = None
     """Hold the reply to this JSON Schema."""
-    guided_regex: str = ""
+    guided_regex: str = Field("", **also("guided_regex", "regex", "regex_pattern"))
     """Hold the reply to this regular expression."""
     guided_choice: Strings = []
     """Hold the reply to one of these strings."""
-    guided_grammar: str = Field("", **also("guided_grammar", "grammar_string", "grammar"))
+    guided_grammar: str = Field("", **also("guided_grammar", "grammar_string", "grammar", "ebnf"))
     """Hold the reply to this grammar, in GBNF or Lark."""
 
     def answer_rules(self, max_size: int) -> grammars.Rules | None:

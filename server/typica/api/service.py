@@ -1,5 +1,6 @@
 """What the routes share: the model's name and limits, its tokenizer, and the way to the engine."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -88,9 +89,10 @@ class Service:
                 )
             prompt = Encoded([self.tokenizer.bos_token_id], [None])
         self.check_ids(prompt.ids, "prompt")
-        segment = partial(self.encoder.segment, prompt, self.limits.context, dropout, seed)
-        segmentations = [segment(choice) for choice in range(n)] if dropout else [segment(0)] * n
-        return [messages.Prompt(tokens, seed, choice) for choice, tokens in enumerate(segmentations)]
+        segment = partial(self.encoder.segment, prompt, self.limits.context, dropout, choice=0)
+        seeds = [_seed_of_choice(seed, choice) for choice in range(n)]
+        segmentations = list(map(segment, seeds)) if dropout else [segment(seed)] * n
+        return [messages.Prompt(segmentations[choice], seeds[choice], choice) for choice in range(n)]
 
     @contextmanager
     def within_context(self, field: str) -> Iterator[None]:
@@ -110,6 +112,17 @@ class Service:
         self.check_phrases(params.banned_strings, "banned_strings")
         if params.dry_multiplier:
             self.check_phrases(params.dry_sequence_breakers, "dry_sequence_breakers")
+
+
+def _seed_of_choice(seed: int, choice: int) -> int:
+    """Each choice runs as the only one of its own seed, so a request with that seed replays it.
+
+    Counting up from the seed would make choice 1 of seed 1 the same as choice 0 of seed 2.
+    """
+    if choice == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
+    return int.from_bytes(digest) % 2**53  # JavaScript reads 53 bits
 
 
 def service_of(http: Request) -> Service:

@@ -31,7 +31,7 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "typica",
         "max_model_len": service.limits.context,
-        "preset": preset.sent_sampling() if preset else {},
+        "preset": preset.with_implied().sent_sampling() if preset else {},
     }
 
 

@@ -21,7 +21,7 @@ _LIMIT_OPTION = "--max-tokenize-tokens"
 class TokenizeBody(SeededBody):
     prompt: str = Field(**also("prompt", "text", "content"))
     """The text. Special tokens in it are read as such."""
-    add_special_tokens: bool = Field(False, **also("add_special_tokens", "add_bos_token"))
+    add_special_tokens: bool = Field(False, **also("add_special_tokens", "add_bos_token", "add_special"))
     """Let the tokenizer add its BOS token."""
     bpe_dropout: float = SamplingParams.model_fields["bpe_dropout"]  # type: ignore[assignment]
 

@@ -4,8 +4,9 @@ Validation, OpenAPI, presets, the reference table in the docs and the playground
 """
 
 import json
+import math
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -23,6 +26,8 @@ from pydantic import (
 
 DEFAULT_TYPICAL_P = 0.35
 TYPICAL_EXTENSIONS = ("typical_p_sigma", "typical_p_lambda", "typical_p_delta")
+SET_BY_DYNATEMP_RANGE = ("dynamic_temperature", "dynatemp_min", "dynatemp_max")
+_LEAST_BIAS = -1e6  # a lower one removes a token no more surely, and its square may overflow float32
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -52,10 +57,45 @@ def from_json_text(value: Any) -> Any:
         raise ValueError("is nested too deeply") from None
 
 
+def _read_bias(bias: Any) -> Any:
+    if bias is True:
+        raise ValueError("should be a number, or false for a ban")
+    return False if bias == -math.inf else bias
+
+
+Bias = Annotated[
+    Annotated[float, Field(le=100), Tag("[amount]")] | Annotated[Literal[False], Tag("[ban]")],
+    Discriminator(lambda bias: "[ban]" if bias is False else "[amount]"),
+    BeforeValidator(_read_bias),
+]
+
+
+def _biases_by_token(value: Any) -> Any:
+    """Reads llama.cpp's list of pairs, in which the biases of one token add up and a ban wins."""
+    pairs = from_json_text(value)
+    if not isinstance(pairs, list):
+        return pairs
+    biases: dict[str, Any] = {}
+    for pair in pairs:
+        if not isinstance(pair, list) or len(pair) != 2 or not isinstance(pair[1], int | float):
+            raise ValueError("each item should be a pair of a token id and a number or false")
+        token = str(pair[0])
+        bias = _read_bias(pair[1])
+        earlier = biases.get(token, 0)
+        biases[token] = False if bias is False or earlier is False else earlier + bias
+    return biases
+
+
+def _split_ids(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [item for item in value.split(",") if item.strip()]
+
+
 class SamplingParams(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True, frozen=True)
 
-    typical_p: float = Field(1.0, ge=0, le=1, **also("typical_p", "typical"))
+    typical_p: float = Field(1.0, ge=0, le=1, **also("typical_p", "typical", "typ_p"))
     """τ: keep the tokens whose surprisal is nearest the entropy, until they hold this much probability.
     It is 0.35 when it is not sent and σ, λ or δ is."""
     typical_p_sigma: float = Field(0.0, ge=0, le=100)
@@ -65,7 +105,7 @@ class SamplingParams(BaseModel):
     typical_p_delta: float = Field(0.0, ge=-10, le=10)
     """δ: move the centre by this many nats; positive favours rarer tokens. Useful: 0 to 0.5."""
 
-    temperature: float = Field(1.0, ge=0, le=100)
+    temperature: float = Field(1.0, ge=0, le=100, **also("temperature", "temp"))
     """Divides the logits. 0 takes the likeliest token after bans and penalties."""
     temperature_last: bool = False
     """Apply temperature after the filters, not before."""
@@ -75,7 +115,7 @@ class SamplingParams(BaseModel):
     """The dynamic temperature when one token is certain."""
     dynatemp_max: float = Field(1.0, ge=0, le=100, **also("dynatemp_max", "dynatemp_high"))
     """The dynamic temperature when all candidates are equally likely."""
-    dynatemp_exponent: float = Field(1.0, ge=0, le=100)
+    dynatemp_exponent: float = Field(1.0, ge=0, le=100, **also("dynatemp_exponent", "temp_exponent"))
     """The power to which the entropy's share of its maximum is raised."""
     dynatemp_range: float = Field(0.0, ge=0, le=100)
     """Dynamic temperature over `temperature` ± this, unless `dynamic_temperature` is sent."""
@@ -100,7 +140,12 @@ class SamplingParams(BaseModel):
     )
     """Divides the positive logits, and multiplies the negative, of tokens in the prompt or the reply."""
     repetition_penalty_range: Annotated[int, _MinusOneIsOff] = Field(
-        0, ge=0, lt=2**31, **also("repetition_penalty_range", "rep_pen_range", "repeat_last_n")
+        0,
+        ge=0,
+        lt=2**31,
+        **also(
+            "repetition_penalty_range", "rep_pen_range", "repeat_last_n", "penalty_range", "repetition_range"
+        ),
     )
     """How many tokens that penalty looks back; 0 or -1 for the whole context."""
     penalize_nl: bool = True
@@ -122,17 +167,18 @@ class SamplingParams(BaseModel):
     dry_sequence_breakers: Annotated[Strings, BeforeValidator(from_json_text)] = ["\n", ":", '"', "*"]
     """Strings whose last token ends a repeat: a list, or a string that holds a JSON list."""
 
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
-    """Added to the logits of these token ids, each from -100 to 100."""
-    custom_token_bans: TokenIds = []
-    """Token ids that are never drawn."""
+    logit_bias: Annotated[dict[TokenId, Bias], Field(fail_fast=True), BeforeValidator(_biases_by_token)] = {}
+    """Added to the logits of these token ids: any number up to 100, or `false` for a ban.
+    An object, or a list of `[id, bias]` pairs."""
+    custom_token_bans: Annotated[TokenIds, BeforeValidator(_split_ids)] = []
+    """Token ids that are never drawn: a list, or a string with commas between them."""
     banned_strings: Strings = []
     """Phrases that never reach the reply, in any letter case: the server goes back and draws again."""
-    ban_eos_token: bool = False
+    ban_eos_token: bool = Field(False, **also("ban_eos_token", "use_default_badwordsids"))
     """Never draw an end-of-sequence token."""
-    ignore_eos: bool = False
+    ignore_eos: bool = Field(False, **also("ignore_eos", "bypass_eos"))
     """Go on past an end-of-sequence token."""
-    min_tokens: int = Field(0, ge=0, lt=2**31)
+    min_tokens: int = Field(0, ge=0, lt=2**31, **also("min_tokens", "min_new_tokens"))
     """Draw no end-of-sequence token, and heed no stop string, before this many tokens."""
 
     bpe_dropout: float = Field(0.0, ge=0, le=1)
@@ -158,7 +204,10 @@ class SamplingParams(BaseModel):
 
     @cached_property
     def biases(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        return np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+        amounts = (
+            -math.inf if bias is False else max(bias, _LEAST_BIAS) for bias in self.logit_bias.values()
+        )
+        return np.fromiter(self.logit_bias, np.int32), np.fromiter(amounts, np.float32)
 
     def sent_sampling(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set if name in OFF}

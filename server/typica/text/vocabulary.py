@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache, lru_cache
 
 from transformers import PreTrainedTokenizerBase
@@ -18,6 +18,10 @@ def decode_whole_characters(data: bytes) -> tuple[str, bytes]:
     return text, data[used:]
 
 
+def _spelt_in_bytes(data: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._backend = tokenizer.backend_tokenizer
@@ -28,6 +32,7 @@ class Vocabulary:
             {*tokenizer.all_special_ids, *(token for token, added in self._added.items() if added.special)}
         )
         self.bytes_of = cache(self._bytes_of)
+        self.text_of = cache(self._text_of)  # so that a reply's many alternatives share their strings
         self.last_token_of = lru_cache(4096)(self._last_token_of)
 
     def _bytes_of(self, token: int) -> bytes:
@@ -43,13 +48,19 @@ class Vocabulary:
             return piece.encode()
         return self._backend.decoder.decode(["a", piece])[1:].encode()  # decoders trim the start of a text
 
-    def text_of(self, token: int) -> str:
-        """A token alone. Part of a character is spelt as in OpenAI's API, so that no two look alike."""
+    def _text_of(self, token: int) -> str:
+        """A token alone. Part of a character is spelt as in OpenAI's API."""
         data = self.bytes_of(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            return _spelt_in_bytes(data)
+
+    def other_name_of(self, token: int, taken: Container[str]) -> str:
+        """Tells a token from one with the same text, such as SentencePiece's byte `<0x41>` and piece `A`."""
+        data = self.bytes_of(token)
+        name = _spelt_in_bytes(data)
+        return name if data and name not in taken else f"token_id:{token}"
 
     def texts_of(self, tokens: Iterable[int]) -> list[str]:
         """What each token adds to the text. A character belongs to the token that completes it."""
