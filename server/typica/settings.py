@@ -67,6 +67,8 @@ class Settings(BaseSettings, EngineConfig):
     """The most tokens in a call to /v1/analyze."""
     max_waiting: int = Field(512, ge=0)
     """The most open requests beyond --max-num-seqs. More get 429."""
+    max_client_memory_mb: float = Field(1024, ge=1)
+    """The most memory held for all clients together: bodies, prompts and unsent replies. More get 429."""
     max_unread_tokens: int = Field(16384, ge=1024)
     """How far a stream's reader may fall behind before its request is ended."""
     client_timeout_seconds: float = Field(60, ge=0.001, le=86400)

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,7 +10,6 @@ from tests.operating import CHAT, COMPLETIONS
 from tests.serving import serve, wait_for
 from typica.api.metrics import Metrics
 from typica.api.request_log import RequestLog
-from typica.engine.messages import Load
 
 KEY, OTHER_KEY = "first-key-8231", "second-key-5577"
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -102,6 +100,8 @@ def test_prompts_and_keys_stay_out_of_the_log(keyed):
         {"stream": True},
         {"model": secret},
         {"top_k": secret},
+        {"logit_bias": {secret: 1}},
+        {"reasoning": {secret: 1}},
         {"guided_regex": f"({secret}"},
     ]:
         complete(keyed, bearer(KEY), prompt=secret, **fields)
@@ -120,9 +120,7 @@ def test_a_crash_is_logged_without_its_message(caplog):
         raise ExceptionGroup("", [KeyError(scope["query_string"])])
 
     async def call():
-        app = RequestLog(
-            crash, Metrics(SimpleNamespace(load=Load()), SimpleNamespace(blocks=1, fallbacks={}))
-        )
+        app = RequestLog(crash, Metrics(engine=None, limits=None, memory=None))
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.get("http://localhost/?swordfish")
 
@@ -136,7 +134,11 @@ def test_each_request_has_an_id_and_one_line(keyless):
     assert complete(keyless, {"X-Request-Id": "mine.1"}).headers["X-Request-Id"] == "mine.1"
     made_up = complete(keyless, {"X-Request-Id": "not one word"}, top_p=2).headers["X-Request-Id"]
     assert re.fullmatch("[0-9a-f]{16}", made_up)
-    wait_for(lambda: re.search(rf"POST /v1/completions 400 \d+ms id={made_up}\n", keyless.log))
+    wait_for(
+        lambda: re.search(
+            rf"POST /v1/completions 400 \d+ms id={made_up} code=invalid_value param=top_p\n", keyless.log
+        )
+    )
     [line] = [line for line in keyless.log.splitlines() if "mine.1" in line]
     assert re.search(
         r" POST /v1/completions 200 \d+ms id=mine.1 prompt=1 cached=0 generated=1 complete$", line
@@ -173,3 +175,31 @@ def test_cors_is_only_for_the_listed_origins(keyless, keyed):
         assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, FRIEND)
     for response in (preflight(keyless, STRANGER), preflight(keyed, FRIEND)):
         assert "Access-Control-Allow-Origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "logged"),
+    [
+        ("/v1/responses", {}, "code=unknown_route"),
+        ("/health", {}, "code=method_not_allowed"),
+        (COMPLETIONS, {"mirostat": 2}, "code=unsupported_parameter param=mirostat"),
+        (COMPLETIONS, {"temprature": 2}, "code=unknown_parameter param=*"),
+        (COMPLETIONS, {"logit_bias": {"4111": "a"}}, "code=invalid_value param=logit_bias.*"),
+        (COMPLETIONS, {"prompt": "a" * 3000}, "code=context_length_exceeded param=prompt"),
+        (CHAT, {"messages": [{"role": "a"}]}, "code=invalid_value param=messages.*.role"),
+        (
+            COMPLETIONS,
+            {"stream": True, "custom_token_bans": list(range(259))},
+            "code=invalid_request_error prompt=1 generated=0 error",
+        ),
+    ],
+)
+def test_the_log_says_why_a_request_was_refused(keyless, path, fields, logged):
+    request_id = keyless.http.post(path, json=BODY | fields).headers["X-Request-Id"]
+    line = wait_for(lambda: re.search(f"id={request_id} (.*)\n", keyless.log))
+    assert line[1] == logged
+
+
+def test_a_404_says_what_is_served(keyless):
+    message = keyless.refusal("/completion", 404, **BODY)["message"]
+    assert f"POST {COMPLETIONS}, POST {CHAT}" in message and "GET /v1/models" in message

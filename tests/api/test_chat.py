@@ -92,3 +92,17 @@ def test_on_the_twentieth_turn_the_previous_prompt_is_cached(smol, fields):
 )
 def test_a_bad_conversation_names_the_cause(smol, messages, message):
     assert message in smol.refusal(PATH, messages=messages)["message"]
+
+
+def test_a_choice_with_no_seed_given_reports_the_one_that_replays_it(smol):
+    fields = {"messages": QUESTION, "max_tokens": 5, "temperature": 2, "bpe_dropout": 0.2}
+    for choice in smol.ok(PATH, n=2, **fields)["choices"]:
+        deltas = [event["choices"][0] for event in smol.events(PATH, seed=choice["seed"], **fields)]
+        assert "".join(delta["delta"].get("content", "") for delta in deltas) == choice["message"]["content"]
+        assert {delta["seed"] for delta in deltas} == {choice["seed"]}
+
+
+def test_a_message_marked_as_a_prefix_is_continued(smol):
+    messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is", "prefix": True}]
+    reply = smol.ok(PATH, messages=messages, temperature=0, max_tokens=1)
+    assert reply["choices"][0]["message"]["content"] == " Paris"

@@ -1,6 +1,8 @@
 """/v1/completions on a real model, with a test for each fault that other servers have shipped."""
 
+import itertools
 import json
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -138,7 +140,7 @@ def test_a_seeded_request_is_unchanged_by_its_neighbours(smol):
 
 def test_logprobs_are_the_raw_distributions_whatever_the_filters(smol):
     filtered, greedy = (
-        smol.complete(STORY, logprobs=10, max_tokens=3, **fields)
+        smol.complete(STORY, logprobs=10, max_tokens=3, seed=0, **fields)
         for fields in ({"top_k": 1}, {"temperature": 0})
     )
     assert filtered == greedy
@@ -157,7 +159,9 @@ def test_candidates_that_are_parts_of_characters_stay_apart(smol):
 
 def test_a_prompt_is_scored_alike_when_its_prefix_is_cached(smol):
     prompt = "Echoes return to the valley. " * 12
-    first, second = (smol.ok(PATH, prompt=prompt, echo=True, logprobs=1, max_tokens=0) for _ in range(2))
+    first, second = (
+        smol.ok(PATH, prompt=prompt, echo=True, logprobs=1, max_tokens=0, seed=0) for _ in range(2)
+    )
     choice = first["choices"][0]
     assert choice == second["choices"][0] and (choice["text"], choice["finish_reason"]) == (prompt, "length")
     assert [score is None for score in choice["logprobs"]["token_logprobs"]] == [True] + [False] * (
@@ -174,11 +178,13 @@ def test_scoring_has_an_entry_for_the_end_of_sequence_too(smol):
 
 
 def test_an_empty_prompt_starts_from_bos(smol):
-    assert smol.complete("", temperature=0) == smol.complete([1], temperature=0)
+    assert smol.complete("", temperature=0, seed=0) == smol.complete([1], temperature=0, seed=0)
 
 
 def test_a_tiny_temperature_is_near_greedy(smol):
-    assert smol.complete(STORY, temperature=1e-6, top_p=0.9) == smol.complete(STORY, temperature=0)
+    assert smol.complete(STORY, temperature=1e-6, top_p=0.9, seed=0) == smol.complete(
+        STORY, temperature=0, seed=0
+    )
 
 
 def test_everything_banned_fails_that_request_alone(smol):
@@ -236,6 +242,9 @@ def test_the_end_of_the_context(tiny_folder):
                 "length",
                 generated,
             )
+        for name, value in itertools.product(["max_tokens", "n_predict", "num_predict"], [-1, -2]):
+            reply = server.ok(PATH, prompt="x", ignore_eos=True, **{name: value})
+            assert reply["usage"]["completion_tokens"] == 39
         error = server.refusal(PATH, prompt="x" * 41)
         assert error["code"] == "context_length_exceeded" and "context size to 40" in error["message"]
         assert "no BOS" in server.refusal(PATH, prompt="")["message"]
@@ -252,3 +261,67 @@ def test_the_end_of_the_context(tiny_folder):
         )
         scored = [window["logprobs"]["token_logprobs"][10 if i else 1 :] for i, window in enumerate(windows)]
         assert analysed == [-logprob for window in scored for logprob in window]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_each_choice_reports_the_seed_that_replays_it(smol, dropout):
+    prompts, fields = [STORY, "Unquestionably"], {"max_tokens": 5, "bpe_dropout": dropout}
+    choices = smol.ok(PATH, prompt=prompts, n=3, seed=1, **fields)["choices"]
+    seeds = [choice["seed"] for choice in choices]
+    assert seeds[0] == seeds[3] == 1 and len(set(seeds)) == 3
+    assert all(2**20 < seed < 2**53 for seed in seeds[1:3])
+    for choice in choices:
+        replay = smol.complete(prompts[choice["index"] // 3], seed=choice["seed"], **fields)
+        assert (replay["text"], replay["seed"]) == (choice["text"], choice["seed"])
+    for event in smol.events(PATH, prompt=prompts, n=3, seed=1, **fields):
+        [delta] = event["choices"]
+        assert delta["seed"] == seeds[delta["index"]]
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_reply_completes_the_character_in_which_its_prompt_ends(smol, echo):
+    *prompt, last = smol.ok("/tokenize", prompt="A parrot: 🦜")["tokens"]
+    choice = smol.complete(prompt, echo=echo, logprobs=0, max_tokens=1, logit_bias={last: 100})
+    assert choice["text"] == ("A parrot: 🦜" if echo else "🦜")
+    assert choice["text"][choice["logprobs"]["text_offset"][-1] :] == "🦜"
+
+
+def test_an_echo_holds_no_part_of_a_character(smol):
+    prompt = smol.ok("/tokenize", prompt="A parrot: 🦜")["tokens"][:-1]
+    assert smol.complete(prompt, echo=True, max_tokens=0)["text"] == "A parrot: "
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda token: {token: False},
+        lambda token: {token: -1000},
+        lambda token: {token: -1e300},
+        lambda token: {token: -math.inf},
+        lambda token: [[token, False]],
+        lambda token: [[token, -200], [token, 100]],
+        lambda token: [[token, False], [token, 100]],
+    ],
+)
+def test_every_form_of_logit_bias_applies(smol, form):
+    fields = {"max_tokens": 1, "temperature": 0}
+    likeliest = smol.complete(STORY, **fields)["text"]
+    [token] = smol.ok("/tokenize", prompt=likeliest)["tokens"]
+    banned = smol.complete(STORY, custom_token_bans=[token], **fields)["text"]
+    assert smol.complete(STORY, logit_bias=form(token), **fields)["text"] == banned != likeliest
+
+
+def test_a_bias_of_false_is_a_ban_and_a_number_is_not(smol):
+    others = [token for token in range(49152) if token != 260]
+    fields = {"prompt": STORY, "max_tokens": 1, "custom_token_bans": others}
+    assert smol.complete(logit_bias={260: -1000}, **fields)["text"] == " the"
+    assert "No token could be drawn" in smol.refusal(PATH, logit_bias={260: False}, **fields)["message"]
+
+
+def test_a_salt_keeps_cached_prefixes_apart(smol):
+    def is_cached(**salt):
+        usage = smol.ok(PATH, prompt="Salt keeps fish. " * 10, max_tokens=1, **salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [is_cached(cache_salt=salt) for salt in "aab"] == [False, True, False]
+    assert not is_cached()

@@ -4,6 +4,11 @@ import math
 
 import pytest
 
+from typica.api.chat_schemas import ChatBody
+from typica.api.completions import CompletionBody
+from typica.api.foreign_fields import UNSUPPORTED
+from typica.api.policy import accepted_names
+
 PATH = "/v1/completions"
 
 
@@ -33,6 +38,11 @@ def applied(smol, **fields):
         ({"mirostat_mode": 2}, "mirostat_mode"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
+        ({"max_tokens": -3}, "max_tokens"),
+        ({"logit_bias": {"5": True}}, "logit_bias.5"),
+        ({"logit_bias": {"5": math.nan}}, "logit_bias.5"),
+        ({"logit_bias": [[5]]}, "logit_bias"),
+        ({"logit_bias": [[49152, False]]}, "logit_bias"),
     ],
 )
 def test_a_bad_field_is_named(smol, fields, named):
@@ -95,3 +105,55 @@ def test_the_openapi_document_describes_the_fields(smol):
         "description"
     ]
     assert smol.http.get("/docs").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("logprobs_mode", "processed_logprobs", "raw_logprobs"),
+        ("post_sampling_probs", True, False),
+        ("logits_processors", ["a.B"], []),
+        ("top_h", 0.4, 1),
+        ("return_token_ids", True, False),
+        ("enable_thinking", True, False),
+        ("thinking", {"type": "enabled"}, {"type": "disabled"}),
+        ("thinking_token_budget", 0, -1),
+        ("token_healing", True, False),
+        ("stop_regex", "a+", ""),
+        ("trim_stop", False, True),
+        ("transforms", ["middle-out"], []),
+    ],
+)
+def test_another_servers_option_is_refused_unless_it_is_off(smol, name, on, off):
+    error = smol.refusal(PATH, prompt="Hi", **{name: on})
+    assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+    assert applied(smol, seed=1, **{name: off}) == applied(smol, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"typ_p": 0.5}, {"typical_p": 0.5}),
+        ({"temp": 0.5}, {"temperature": 0.5}),
+        ({"penalty_range": 9}, {"repetition_penalty_range": 9}),
+        ({"repeat_penalty": 1.2, "repeat_last_n": 0}, {"repetition_penalty": 1}),
+        ({"repeat_penalty": 1.2, "repeat_last_n": -1}, {"repetition_penalty": 1.2}),
+        ({"repeat_penalty": 1.2, "repeat_last_n": 0, "rep_pen_range": 0}, {"repetition_penalty": 1.2}),
+        ({"min_new_tokens": 9}, {"min_tokens": 9}),
+        ({"logit_bias": []}, {"logit_bias": {}}),
+        ({"logit_bias": ""}, {"logit_bias": {}}),
+        ({"logit_bias": [[5, 2], [6, False]]}, {"logit_bias": {"5": 2, "6": False}}),
+        ({"custom_token_bans": ""}, {"custom_token_bans": []}),
+        ({"custom_token_bans": "5, 6"}, {"custom_token_bans": [5, 6]}),
+    ],
+    ids=str,
+)
+def test_another_servers_spelling_applies(smol, sent, meant):
+    assert applied(smol, **sent).items() >= meant.items()
+
+
+@pytest.mark.parametrize("body", [CompletionBody, ChatBody])
+def test_the_value_that_a_refusal_advises_is_accepted(body):
+    required = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
+    for name in UNSUPPORTED.keys() - accepted_names(body):
+        assert body.model_validate(required | {name: UNSUPPORTED[name][0]}) == body.model_validate(required)

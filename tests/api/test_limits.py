@@ -1,5 +1,6 @@
 """Each limit at its edge, and clients that are slow, silent or greedy."""
 
+import gzip
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -221,3 +222,33 @@ def test_a_typed_control_token_stays_text_across_the_windows_of_a_long_message(s
     template = ChatTemplate(tokenizer, PromptEncoder(tokenizer), "{{ messages[0].content }}")
     encoded = template.encode([{"role": "user", "content": content}], 2**17)
     assert (len(encoded.ids), encoded.text) == (len(content), content)
+
+
+@pytest.mark.parametrize("framed", [bytes, lambda data: iter([data])], ids=["with a length", "chunked"])
+@pytest.mark.parametrize("padding", [{}, PADDING], ids=["small", "large"])
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "Upgrade, close"])
+def test_an_offer_to_upgrade_is_declined_and_the_body_is_read(strict, framed, padding, connection):
+    headers = {"Connection": connection, "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    data = json.dumps(SHORT | padding).encode()
+    for _ in range(2):  # the connection stays usable
+        response = strict.http.post(COMPLETIONS, content=framed(data), headers=headers)
+        assert (response.status_code, response.http_version) == (200, "HTTP/1.1")
+        assert response.json()["usage"]["completion_tokens"] == 1
+
+
+def test_a_body_that_comes_with_an_offer_to_upgrade_is_not_taken_for_a_request(strict):
+    data = json.dumps(SHORT).encode()
+    offer = head(len(data)).removesuffix(b"\r\n") + b"Connection: upgrade\r\nUpgrade: h2c\r\n\r\n"
+    with connect(strict) as connection:
+        connection.sendall(offer + data + b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n")
+        assert read_until_closed(connection).count(b"HTTP/1.1 200") == 2
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "BR", "identity, zstd"])
+def test_a_compressed_body_gets_415(strict, encoding):
+    data = json.dumps(SHORT).encode()
+    response = strict.http.post(
+        COMPLETIONS, content=gzip.compress(data), headers={"Content-Encoding": encoding}
+    )
+    assert (response.status_code, response.json()["error"]["code"]) == (415, "unsupported_encoding")
+    assert strict.http.post(COMPLETIONS, content=data, headers={"Content-Encoding": "identity"}).is_success

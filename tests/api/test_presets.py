@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from tests.models import SMOL
@@ -70,3 +72,28 @@ def test_a_file_as_people_save_it(tmp_path, saved):
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     with pytest.raises(TypicaError, match=message):
         load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("preset", "sent", "bounds"),
+    [
+        ("dynatemp_range = 0.5", {"temperature": 0.6}, (0.1, 1.1)),
+        ("dynatemp_range = 0.5", {"temperature": 0.6, "dynatemp_min": 1, "dynatemp_range": 0}, (0.1, 1.1)),
+        ("dynatemp_range = 0.5", {"dynatemp_range": 0.2}, (0.8, 1.2)),
+        ("dynatemp_range = 0.5", {"dynatemp_max": 3}, (0.5, 3)),
+        ("dynatemp_range = 0.5\ntemperature = 2", {"temperature": 1}, (1.5, 2.5)),
+        ("dynatemp_range = 0.5\ndynatemp_min = 0.3", {"temperature": 0.6}, (0.3, 1.1)),
+        ("temperature = 2", {"dynatemp_range": 0.5}, (1.5, 2.5)),
+        ("dynamic_temperature = true\ndynatemp_max = 2", {"dynatemp_range": 0.2}, (0.8, 1.2)),
+    ],
+    ids=str,
+)
+def test_a_range_of_temperatures_follows_the_values_that_apply(tmp_path, preset, sent, bounds):
+    params = apply_preset(SamplingParams(**sent), load(tmp_path, f"[a]\n{preset}")["a"])
+    assert params.dynamic_temperature
+    assert (params.dynatemp_min, params.dynatemp_max) == pytest.approx(bounds)
+
+
+def test_biases_in_a_version_1_file(tmp_path):
+    preset = load(tmp_path, "version = 1\n[a]\nlogit_bias = {5 = -100, 6 = true, 7 = false}")["a"]
+    assert apply_preset(SamplingParams(logit_bias=[]), preset).biases[1].tolist() == [-100, 1, -math.inf]

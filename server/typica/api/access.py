@@ -32,9 +32,11 @@ class Access:
         try:
             scope["state"]["key_digest"] = self._authorise(scope["path"], Headers(scope=scope))
             if takes_place and not self._places:
-                raise RequestError("The queue is full (--max-waiting). Try again shortly.", status=429)
+                raise RequestError(
+                    "The queue is full (--max-waiting). Try again shortly.", code="queue_full", status=429
+                )
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(scope, error)(scope, receive, send)
         self._places -= takes_place
         try:
             return await self._app(scope, receive, send)
@@ -61,10 +63,14 @@ class Access:
         host, origin, origins = headers.get("host", ""), headers.get("origin"), self._settings.cors_origin
         if not self._is_trusted(host):
             raise RequestError(
-                "This Host is not allowed: pass it as --allowed-host, or set a key.", status=403
+                "This Host is not allowed: pass it as --allowed-host, or set a key.",
+                code="host_not_allowed",
+                status=403,
             )
         if origin and origin.partition("://")[2] != host and origin not in origins and "*" not in origins:
-            raise RequestError("This Origin is not allowed: pass it as --cors-origin.", status=403)
+            raise RequestError(
+                "This Origin is not allowed: pass it as --cors-origin.", code="origin_not_allowed", status=403
+            )
 
     def _is_trusted(self, host: str) -> bool:
         """An address, or a name that nobody can register."""

@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 import typica
 from typica.api import chat, completions, lab_routes, status_routes, tokenizer_routes
 from typica.api.access import Access
+from typica.api.accounting import Accounting
 from typica.api.errors import ErrorBody, add_error_handlers
 from typica.api.request_log import RequestLog
 from typica.api.service import Service
@@ -35,6 +36,7 @@ def create_app(service: Service) -> FastAPI:
         schema["security"] = [{"key": []}]
 
     # The last to be added is the first to see a request.
+    app.add_middleware(Accounting, memory=service.memory)
     app.add_middleware(Access, service=service)
     if origins := service.settings.cors_origin:
         app.add_middleware(

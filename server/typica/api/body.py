@@ -12,12 +12,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from starlette.concurrency import run_in_threadpool
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 
+from typica.api import footprint
+from typica.api.memory import Account
 from typica.errors import RequestError
 from typica.settings import Settings
 
 _QUICK_SIZE = 2**16  # a smaller body is parsed sooner than a thread would wake
+_ADVICE = "Send a smaller body."
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -29,26 +32,35 @@ class _ParsedRequest(Request):
 
     async def parse(self, model: type[BaseModel], settings: Settings) -> None:
         MutableHeaders(scope=self.scope)["content-type"] = "application/json"  # curl's default is a form
+        _refuse_compression(self.headers)
+        self._reserve(footprint.PER_REQUEST)
         data = await self._read(int(settings.max_body_mb * 2**20))
         if len(data) <= _QUICK_SIZE:
-            self._parsed = _parse_json(data, settings)
-            return
-        # Large requests take turns, or they would fill the memory and every thread that small ones need.
-        turns = self.app.state.large_request_turns
-        await turns.acquire()
-        self.state.preparation.callback(turns.release)
-        self._parsed = await run_in_threadpool(_validate, data, model, settings)
+            parsed = _parse_json(data, settings)
+            size = footprint.of_parsed_body(data, settings.max_json_members)
+        else:
+            await take_turn(self)
+            parsed = await run_in_threadpool(_validate, data, model, settings)
+            size = await run_in_threadpool(footprint.of_parsed_body, data, settings.max_json_members)
+        self._reserve(size - len(data))  # the bytes themselves are let go
+        self._parsed = parsed
 
     async def _read(self, limit: int) -> bytes:
-        too_large = RequestError(f"The body is over the limit of {limit} bytes (--max-body-mb).", status=413)
-        if int(self.headers.get("content-length", 0)) > limit:
-            raise too_large
+        """Room is reserved as bytes arrive, so that a body that is only announced keeps nobody out."""
+        announced = int(self.headers.get("content-length", 0))
+        _check_size(announced, limit)
+        self.state.account.check_could_fit(announced, _ADVICE, 413)
         data = bytearray()
         async for chunk in self.stream():
+            _check_size(len(data) + len(chunk), limit)
+            self._reserve(len(chunk))
             data += chunk
-            if len(data) > limit:
-                raise too_large
         return bytes(data)
+
+    def _reserve(self, size: int) -> None:
+        account: Account = self.state.account
+        account.check_could_fit(size, _ADVICE, 413)
+        account.reserve(size)
 
     async def body(self) -> bytes:
         return b"parsed"
@@ -73,6 +85,34 @@ class JsonRoute(APIRoute):
         return parse_and_handle
 
 
+async def take_turn(http: Request) -> None:
+    """Large requests take turns, or they would fill the memory and every thread that small ones need."""
+    if getattr(http.state, "has_turn", False):
+        return
+    turns = http.app.state.large_request_turns
+    await turns.acquire()
+    http.state.has_turn = True
+    http.state.preparation.callback(turns.release)
+
+
+def _refuse_compression(headers: Headers) -> None:
+    for name, plain in [("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")]:
+        codings = {coding.strip() for coding in ",".join(headers.getlist(name)).lower().split(",")}
+        if codings - {plain, ""}:
+            message = f"This {name} is not supported: send the body as plain JSON, with no compression."
+            raise RequestError(message, code="unsupported_encoding", status=415)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The body is over the limit of {limit} bytes (--max-body-mb)."
+        raise RequestError(message, code="body_too_large", status=413)
+
+
+def _too_complex(message: str) -> RequestError:
+    return RequestError(message, code="body_too_complex")
+
+
 def _validate(data: bytes, model: type[BaseModel], settings: Settings) -> BaseModel:
     """FastAPI would do this on the event loop."""
     try:
@@ -89,22 +129,23 @@ def _parse_json(data: bytes, settings: Settings) -> Any:
             json.dumps(value, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise RequestError(
-            "The body holds a lone surrogate, half of a character: text was cut mid-emoji."
+            "The body holds a lone surrogate, half of a character: text was cut mid-emoji.",
+            code="invalid_json",
         ) from None
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.") from None
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
     return value
 
 
 def _check_structure(data: bytes, settings: Settings) -> None:
     # Those in strings count too: tool arguments and schemas may come as JSON within a string.
     if sum(map(data.count, b",[{")) > settings.max_json_values:
-        raise RequestError(f"The body has more than {settings.max_json_values} values (--max-json-values).")
+        raise _too_complex(f"The body has more than {settings.max_json_values} values (--max-json-values).")
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     changes = _DEPTH_CHANGE[marks[~(np.logical_xor.accumulate(quotes) | quotes)]]  # of those outside strings
     if np.count_nonzero(changes >= 0) > (most := settings.max_json_members):
-        raise RequestError(f"The body has more than {most} objects, arrays and keys (--max-json-members).")
+        raise _too_complex(f"The body has more than {most} objects, arrays and keys (--max-json-members).")
     if changes.cumsum(dtype=np.int32).max(initial=0) > settings.max_json_depth:
-        raise RequestError(f"The body is nested more than {settings.max_json_depth} deep (--max-json-depth).")
+        raise _too_complex(f"The body is nested more than {settings.max_json_depth} deep (--max-json-depth).")

@@ -1,15 +1,15 @@
 """POST /v1/chat/completions."""
 
 import secrets
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from typica.api.body import JsonRoute
 from typica.api.chat_format import reply_format, template_tools
 from typica.api.chat_schemas import ChatBody
-from typica.api.replies import Delta, Plan, Writer, reply
+from typica.api.replies import Delta, Plan, Writer, make_plan, reply
 from typica.api.schemas import reply_limit
 from typica.api.service import Service, service_of
 from typica.api.thinking_switch import shows_thinking, template_variables, thinking_bans
@@ -23,7 +23,8 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post("/v1/chat/completions", summary="Reply to a conversation")
 async def chat(body: ChatBody, http: Request) -> Response:
-    return await reply(http, body, await run_in_threadpool(_plan, body, service_of(http)))
+    plan = await make_plan(http, body, partial(_plan, body, service_of(http)))
+    return await reply(http, body, plan)
 
 
 def _plan(body: ChatBody, service: Service) -> Plan:
@@ -71,6 +72,8 @@ def _plan(body: ChatBody, service: Service) -> Plan:
 
 
 class _ChatWriter(Writer):
+    bytes_per_logprob = 448
+
     def __init__(
         self,
         vocabulary: Vocabulary,

@@ -1,14 +1,14 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Discriminator, Field, Tag
-from starlette.concurrency import run_in_threadpool
 
 from typica.api.body import JsonRoute
-from typica.api.replies import Delta, Plan, Writer, reply
+from typica.api.replies import Delta, Plan, Writer, make_plan, reply
 from typica.api.schemas import MAX_LOGPROBS, GenerationBody, TokenCount, reply_limit
 from typica.api.service import Service, service_of
 from typica.engine.messages import Finished, Token
@@ -69,7 +69,8 @@ class CompletionBody(GenerationBody):
 
 @router.post("/v1/completions", summary="Continue a prompt")
 async def complete(body: CompletionBody, http: Request) -> Response:
-    return await reply(http, body, await run_in_threadpool(_plan, body, service_of(http)))
+    plan = await make_plan(http, body, partial(_plan, body, service_of(http)))
+    return await reply(http, body, plan)
 
 
 def encode_prompt(service: Service, prompt: str | list[int], add_bos_token: bool) -> Encoded:
@@ -99,6 +100,7 @@ def _plan(body: CompletionBody, service: Service) -> Plan:
         writers=writers,
         max_tokens=reply_limit(body.max_tokens, service.limits.context),
         alternatives=body.logprobs,
+        echoes=body.echo,
         scores_prompt=body.echo and body.logprobs is not None,
         grammar=grammar.source(),
         hidden_ids=service.vocabulary.special_ids if body.skip_special_tokens else frozenset(),
@@ -109,6 +111,8 @@ def _plan(body: CompletionBody, service: Service) -> Plan:
 
 
 class _CompletionWriter(Writer):
+    bytes_per_logprob = 160
+
     def __init__(
         self, vocabulary: Vocabulary, body: CompletionBody, prompt: Sequence[int], text: str | None
     ) -> None:

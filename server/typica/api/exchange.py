@@ -4,26 +4,46 @@ import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from itertools import compress
 from typing import Any, Self
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from typica.api import footprint
+from typica.api.footprint import ReplyCost
+from typica.api.memory import Account
 from typica.api.service import service_of
 from typica.engine import messages
-from typica.engine.messages import Event, Finished, Token
+from typica.engine.messages import Event, Finished, PromptScored, Token
+from typica.errors import RequestError
+
+_ADVICE = (
+    "Ask for fewer prompts, choices, tokens or log-probabilities. A stream takes less than a whole reply."
+)
+
+
+def _hold(account: Account, per_token: int, event: Event) -> None:
+    tokens = len(event.scores) if isinstance(event, PromptScored) else 1
+    account.hold(tokens * per_token)
 
 
 class Exchange:
     """Submits when it is made. Closing it stops whatever is still being generated."""
 
-    def __init__(self, http: Request, cache_salt: str, **request: Any) -> None:
+    def __init__(self, http: Request, cache_salt: str, cost: ReplyCost, **request: Any) -> None:
         service = service_of(http)
         self._http, self._engine, self._metrics = http, service.engine, service.metrics
         salt = hashlib.sha256(http.state.key_digest + cache_salt.encode()).digest()
         self.request = messages.Request(id=self._engine.new_id(), cache_salt=salt, **request)
+        self._account: Account = http.state.account
+        self._cost = cost
+        self._reserve(service.limits.context)
         self._submission = self._engine.submit(self.request)
+        # A method here would make a cycle, and keep the prompts until the next full collection.
+        self._submission.on_queued = partial(_hold, self._account, cost.per_token)
+        self._account.fail = self._fail
         http.state.preparation.close()  # the next large request need not wait for this one's reply
         prompts = self.request.prompts
         # Choices that share a prompt are charged for it once.
@@ -33,17 +53,35 @@ class Exchange:
         self._generated = [0] * len(prompts)
         self._last_token_time = [http.state.arrival] * len(prompts)
 
+    def _reserve(self, context: int) -> None:
+        prompts = footprint.of_prompts(self.request.prompts)
+        reply = footprint.of_reply(self.request, self._cost, context)
+        self._account.check_could_fit(prompts + reply.asked_for, _ADVICE)
+        self._account.reserve(prompts, reply.expected)
+
+    def _fail(self, error: RequestError) -> None:
+        self._submission.abandon(error)
+        self._engine.cancel(self.request.id)
+
+    def mark_sent(self, tokens: int) -> None:
+        """A stream has written this many tokens, scores of the prompt and ends of choices."""
+        self._account.release(tokens * self._cost.per_token)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._engine.cancel(self.request.id)
+        self._account.fail = None
         ending, cached = "complete", f" cached={self._cached_tokens}"
         if self._submission.unfinished:  # the engine tells what was cached only at a reply's end
-            ending, cached = "error" if self._submission.is_over else "cancelled", ""
+            has_failed = self._submission.is_over or self._account.was_dropped
+            ending = "error" if has_failed else "cancelled"
+            cached = ""
             self._metrics.finishes.labels(ending).inc(self._submission.unfinished)
         generated = sum(self._generated)
         self._http.state.outcome = f" prompt={self._prompt_tokens}{cached} generated={generated} {ending}"
+        self._submission.discard_events()
 
     @property
     def usage(self) -> dict[str, Any]:

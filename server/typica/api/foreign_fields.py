@@ -108,7 +108,7 @@ def is_off(name: str, fields: dict[str, Any]) -> bool:
         case "best_of":
             return value == fields.get("n")
         case "n_predict" | "num_predict":
-            return value == fields.get("max_completion_tokens", fields.get("max_tokens"))
+            return value in (fields.get("max_tokens"), fields.get("max_completion_tokens"))
         case "n_probs":
             return value == fields.get("top_logprobs", fields.get("logprobs"))
         case "do_sample":

@@ -13,6 +13,7 @@ import typica.lab
 from typica.api.body import JsonRoute
 from typica.api.completions import OnePrompt, encode_prompt
 from typica.api.exchange import Exchange
+from typica.api.footprint import ReplyCost
 from typica.api.policy import RequestBody
 from typica.api.schemas import SeededBody
 from typica.api.service import Service, at_most, service_of
@@ -26,6 +27,8 @@ from typica.text.prompts import TooManyTokens
 
 _PLAYGROUND = Path(typica.lab.__file__).parent / "playground"
 _PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
+_ANALYSIS_COST = ReplyCost(per_token=1280)
+_BYTES_PER_CANDIDATE = 16
 
 router = APIRouter(route_class=JsonRoute)
 playground_files = StaticFiles(directory=_PLAYGROUND)
@@ -73,7 +76,13 @@ async def analyze(body: AnalyzeBody, http: Request) -> Analysis:
             scores[event.sequence] += event.scores
 
     with Exchange(
-        http, body.cache_salt, prompts=windows, params=SamplingParams(), max_tokens=0, prompt_scores=Wanted()
+        http,
+        body.cache_salt,
+        _ANALYSIS_COST,
+        prompts=windows,
+        params=SamplingParams(),
+        max_tokens=0,
+        prompt_scores=Wanted(),
     ) as exchange:
         await exchange.consume(note)
     return await run_in_threadpool(
@@ -124,8 +133,9 @@ async def candidates(body: CandidatesBody, http: Request) -> Candidates:
         if len(prompts[0].tokens) == service.limits.context:  # no room for a next token
             raise TooManyTokens(service.limits.context)
     wanted = Wanted(kept=True, distribution=True)
+    cost = ReplyCost(per_token=service.limits.vocab_size * _BYTES_PER_CANDIDATE)
     with Exchange(
-        http, body.cache_salt, prompts=prompts, params=params, max_tokens=1, scores=wanted
+        http, body.cache_salt, cost, prompts=prompts, params=params, max_tokens=1, scores=wanted
     ) as exchange:
         await exchange.consume(events.append)
     assert isinstance(events[0], Token) and events[0].score

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from typica.api.memory import ClientMemory
 from typica.engine.client import EngineClient
 from typica.engine.messages import Ready
 
@@ -13,9 +14,10 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: EngineClient, limits: Ready) -> None:
+    def __init__(self, engine: EngineClient, limits: Ready, memory: ClientMemory) -> None:
         self._engine = engine
         self._limits = limits
+        self._memory = memory
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -42,6 +44,9 @@ class Metrics(Collector):
             "typica_kv_blocks_used", "Cache blocks that sequences hold.", load.blocks_used
         )
         yield GaugeMetricFamily("typica_kv_blocks", "Cache blocks in all.", self._limits.blocks)
+        yield GaugeMetricFamily(
+            "typica_client_memory_bytes", "Memory held or reserved for clients.", self._memory.used
+        )
         yield CounterMetricFamily("typica_preemptions", "Sequences sent back to the queue.", load.preemptions)
         yield GaugeMetricFamily(
             "typica_fallbacks",

@@ -7,18 +7,24 @@ response sends the deltas, and a whole one adds them up, so the two cannot diffe
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import Request, Response
 from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from typica.api.errors import error_body
+from typica.api import footprint
+from typica.api.accounting import WRITE_SIZE
+from typica.api.body import take_turn
+from typica.api.errors import error_body, note_refusal
 from typica.api.exchange import Exchange
+from typica.api.footprint import ReplyCost
 from typica.api.schemas import GenerationBody, grammar_too_large
 from typica.api.service import service_of
 from typica.engine.messages import Event, Failed, Finished, Prompt, PromptScored, Token
@@ -29,9 +35,13 @@ from typica.text.vocabulary import Vocabulary
 
 Delta = dict[str, Any]
 
+_FEW_SEGMENTATIONS = 8
+
 
 class Writer(ABC):
-    """Words one choice."""
+    """Turns the events of one choice into its route's deltas."""
+
+    bytes_per_logprob: ClassVar[int]  # the memory of one, until its reply has been sent
 
     @abstractmethod
     def opening(self, prompt_scores: list[Score]) -> Delta | None:
@@ -57,12 +67,22 @@ class Plan:
     writers: Sequence[Writer]
     max_tokens: int
     alternatives: int | None  # None for no log-probabilities at all
+    echoes: bool = False
     scores_prompt: bool = False
     grammar: str | None
     hidden_ids: frozenset[int]
     id_prefix: str
     whole_object: str
     chunk_object: str
+
+
+async def make_plan(http: Request, body: GenerationBody, planner: Callable[[], Plan]) -> Plan:
+    """Runs `planner` in a thread. With dropout even a small body can make many long prompts."""
+    preset = service_of(http).preset_of(body.model)
+    has_dropout = body.bpe_dropout or (preset and preset.bpe_dropout)
+    if has_dropout and body.n > _FEW_SEGMENTATIONS:
+        await take_turn(http)
+    return await run_in_threadpool(planner)
 
 
 async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
@@ -75,6 +95,7 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
     exchange = Exchange(
         http,
         body.cache_salt,
+        _cost_of(body, plan),
         prompts=plan.prompts,
         params=plan.params,
         max_tokens=plan.max_tokens,
@@ -90,10 +111,19 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
         cleanup.enter_context(exchange)
         speaker = _Speaker(exchange, body, plan, service.name, service.vocabulary)
         if not body.stream:
-            return Response(to_json(await speaker.whole()), media_type="application/json")
+            return Response(await speaker.whole(), media_type="application/json")
         if plan.grammar:  # one that does not compile must be a 400, not an event in a 200
             await exchange.started()
-        return _EventStream(speaker.events(), cleanup.pop_all())
+        return _EventStream(speaker.events(http.scope), cleanup.pop_all())
+
+
+def _cost_of(body: GenerationBody, plan: Plan) -> ReplyCost:
+    per_token = footprint.PER_QUEUED_TOKEN if body.stream else footprint.PER_KEPT_TOKEN
+    if plan.alternatives is not None:
+        per_token += footprint.PER_SCORE + (plan.alternatives + 1) * plan.writers[0].bytes_per_logprob
+    if body.trace:
+        per_token += footprint.PER_TRACE
+    return ReplyCost(per_token, is_streamed=body.stream, echoes=plan.echoes)
 
 
 class _EventStream(EventSourceResponse):
@@ -115,6 +145,7 @@ class _Speaker:
         self._exchange, self._body, self._plan, self._vocabulary = exchange, body, plan, vocabulary
         # The prompt's scores so far, of each choice that has not begun.
         self._unopened: dict[int, list[Score]] = {index: [] for index in range(len(plan.writers))}
+        self._tokens_in_write = 0
         self._head = {
             "id": f"{plan.id_prefix}-{secrets.token_hex(12)}",
             "object": plan.chunk_object if body.stream else plan.whole_object,
@@ -125,33 +156,60 @@ class _Speaker:
             {"sampling": plan.params.model_dump() | {"seed": plan.prompts[0].seed}} if body.trace else {}
         )
 
-    async def whole(self) -> dict[str, Any]:
-        sums: list[Delta] = [{} for _ in self._plan.writers]
+    async def whole(self) -> bytes:
+        """Each choice becomes JSON as it ends: all at once would take more memory, and stall streams."""
+        sums: defaultdict[int, Delta] = defaultdict(dict)
+        choices = [b""] * len(self._plan.writers)
 
         def add(event: Event) -> None:
             for delta in self._deltas(event):
                 _accumulate(sums[delta["index"]], delta)
+            if isinstance(event, Finished):
+                total = _joined(sums.pop(event.sequence))
+                choices[event.sequence] = to_json(self._plan.writers[event.sequence].whole(total))
 
-        await self._exchange.consume(add)
-        choices = [
-            writer.whole(_joined(total)) for writer, total in zip(self._plan.writers, sums, strict=True)
-        ]
-        return self._head | {"choices": choices, "usage": self._exchange.usage} | self._settings
+        try:
+            await self._exchange.consume(add)
+            before = to_json(self._head).removesuffix(b"}") + b',"choices":['
+            after = b"]," + to_json({"usage": self._exchange.usage} | self._settings).removeprefix(b"{")
+            choices[0] = before + choices[0]
+            choices[-1] += after
+            return b",".join(choices)
+        finally:  # an error's traceback would keep these until the next full collection
+            sums.clear()
+            choices.clear()
+            self._unopened.clear()
 
-    async def events(self) -> AsyncIterator[bytes]:
-        """An event holds one choice and one token. Those that are ready go out in one write."""
-        options = self._body.stream_options
+    async def events(self, scope: Scope) -> AsyncIterator[bytes]:
+        """An event holds one choice and one token."""
         try:
             async for events in self._exchange.batches():
-                usage = options.continuous_usage_stats
-                if data := b"".join(
-                    self._event([delta], usage) for event in events for delta in self._deltas(event)
-                ):
+                while data := self._next_write(events):
                     yield data
+                    self._exchange.mark_sent(self._tokens_in_write)
         except RequestError as error:
+            self._unopened.clear()
+            note_refusal(scope, error)
             yield b"data: %b\n\n" % to_json(error_body(error))  # and no [DONE]: the reply is not complete
             return
-        yield (self._event([], with_usage=True) if options.include_usage else b"") + b"data: [DONE]\n\n"
+        finally:
+            self._unopened.clear()
+        usage = self._event([], with_usage=True) if self._body.stream_options.include_usage else b""
+        yield usage + b"data: [DONE]\n\n"
+
+    def _next_write(self, events: Iterator[Event]) -> bytes:
+        """The events that are ready go out together, up to a size."""
+        with_usage = self._body.stream_options.continuous_usage_stats
+        data = bytearray()
+        self._tokens_in_write = 0
+        for event in events:
+            if isinstance(event, (Token, Finished)):
+                self._tokens_in_write += 1 + len(self._unopened.get(event.sequence, ()))
+            for delta in self._deltas(event):
+                data += self._event([delta], with_usage)
+            if len(data) >= WRITE_SIZE:
+                break
+        return bytes(data)
 
     def _event(self, choices: list[Delta], with_usage: bool) -> bytes:
         chunk = {**self._head, "choices": choices, **self._settings}

@@ -43,14 +43,14 @@ class RequestLog:
             logger.error("Request id=%s failed: %s", request_id, _without_message(error))
             if not status:  # otherwise uvicorn cuts the connection, so that the reply cannot pass for whole
                 failure = RequestError("The server failed on this request; its log says why.", status=500)
-                await error_response(failure)(scope, receive, send_with_id)
+                await error_response(scope, failure)(scope, receive, send_with_id)
         finally:
             route = getattr(scope.get("route"), "path", "-")
             self._metrics.responses.labels(route, status).inc()
             if route not in _POLLED or status != 200:
                 milliseconds = (time.monotonic() - state["arrival"]) * 1000
                 line = f"{scope['method']} {route} {status} {milliseconds:.0f}ms id={request_id}"
-                logger.info("%s%s", line, state.get("outcome", ""))
+                logger.info("%s%s%s", line, state.get("refusal", ""), state.get("outcome", ""))
 
 
 def _without_message(error: BaseException) -> str:

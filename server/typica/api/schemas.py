@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from typica.api.policy import Lenient, RequestBody
 from typica.errors import RequestError
@@ -12,6 +12,7 @@ from typica.sampling.params import SamplingParams, Strings, TokenIds, also, from
 from typica.text import grammars
 
 MAX_LOGPROBS = 20
+_OVERRIDE_REPEAT_LAST_N = ("repetition_penalty_range", "rep_pen_range")
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenCount = Annotated[int, Field(ge=-2, lt=2**31)]
@@ -85,6 +86,16 @@ class GenerationBody(SeededBody, SamplingParams):
     """Hold the reply to one of these strings."""
     guided_grammar: str = Field("", **also("guided_grammar", "grammar_string", "grammar", "ebnf"))
     """Hold the reply to this grammar, in GBNF or Lark."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_empty_penalty_range(cls, fields: Any) -> Any:
+        """Under llama.cpp's and Ollama's names a range of 0 is no penalty. Elsewhere it is no limit."""
+        if not isinstance(fields, dict) or fields.get("repeat_last_n") != 0:
+            return fields
+        if any(fields.get(name) is not None for name in _OVERRIDE_REPEAT_LAST_N):
+            return fields
+        return {name: value for name, value in fields.items() if name != "repeat_penalty"}
 
     def answer_rules(self, max_size: int) -> grammars.Rules | None:
         """The one format that the request asks for, if any."""

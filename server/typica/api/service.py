@@ -9,6 +9,7 @@ from functools import partial
 from fastapi import Request
 from transformers import PreTrainedTokenizerFast
 
+from typica.api.memory import ClientMemory
 from typica.api.metrics import Metrics
 from typica.api.presets import apply_preset
 from typica.engine import messages
@@ -43,7 +44,8 @@ class Service:
         self.encoder = PromptEncoder(tokenizer)
         self.chat = ChatTemplate(tokenizer, self.encoder, chat_template)
         self.engine = EngineClient(settings.max_unread_tokens)
-        self.metrics = Metrics(self.engine, limits)
+        self.memory = ClientMemory(int(settings.max_client_memory_mb * 2**20), self.engine.unsent_bytes)
+        self.metrics = Metrics(self.engine, limits, self.memory)
         self.is_draining = False
         self.started = int(time.time())
 
@@ -64,20 +66,28 @@ class Service:
     def check_ids(self, ids: Iterable[int], field: str) -> None:
         if (largest := max(ids, default=0)) >= self.limits.vocab_size:
             raise RequestError(
-                f"{field}: token id {largest} is outside the vocabulary of {self.limits.vocab_size}.", field
+                f"{field}: token id {largest} is outside the vocabulary of {self.limits.vocab_size}.",
+                field,
+                "invalid_value",
             )
 
     def check_choices(self, count: int) -> None:
         if count > (limit := self.settings.max_choices):
-            raise RequestError(f"Prompts × n is {count}, and the limit is {limit} (--max-choices).", "n")
+            raise RequestError(
+                f"Prompts × n is {count}, and the limit is {limit} (--max-choices).", "n", "limit_exceeded"
+            )
 
     def check_phrases(self, phrases: Sequence[str], field: str) -> None:
         most, longest = self.settings.max_phrases, self.settings.max_phrase_length
         if len(phrases) > most:
-            raise RequestError(f"{field} has more than {most} strings (--max-phrases).", field)
+            raise RequestError(
+                f"{field} has more than {most} strings (--max-phrases).", field, "limit_exceeded"
+            )
         if any(len(phrase) > longest for phrase in phrases):
             raise RequestError(
-                f"{field} has a string of more than {longest} characters (--max-phrase-length).", field
+                f"{field} has a string of more than {longest} characters (--max-phrase-length).",
+                field,
+                "limit_exceeded",
             )
 
     def choices_of(self, prompt: Encoded, n: int, dropout: float, seed: int) -> list[messages.Prompt]:
@@ -136,5 +146,5 @@ def at_most(limit: int, field: str, option: str) -> Iterator[None]:
         yield
     except TooManyTokens as error:
         raise RequestError(
-            f"`{field}` has {error.size}, and the limit is {limit} ({option}).", field
+            f"`{field}` has {error.size}, and the limit is {limit} ({option}).", field, "limit_exceeded"
         ) from None

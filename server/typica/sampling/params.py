@@ -147,7 +147,8 @@ class SamplingParams(BaseModel):
             "repetition_penalty_range", "rep_pen_range", "repeat_last_n", "penalty_range", "repetition_range"
         ),
     )
-    """How many tokens that penalty looks back; 0 or -1 for the whole context."""
+    """How many tokens that penalty looks back; 0 or -1 for the whole context.
+    In a request, `repeat_last_n: 0` switches `repeat_penalty` off, as in llama.cpp."""
     penalize_nl: bool = True
     """Whether that penalty covers the newline token."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
