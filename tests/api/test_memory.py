@@ -1,6 +1,7 @@
 """The one bound on the memory that is held for clients."""
 
 import json
+import socket
 from contextlib import ExitStack
 
 import httpx
@@ -112,9 +113,13 @@ def test_a_large_whole_reply_arrives_intact(server):
 
 
 def test_a_whole_reply_counts_until_it_has_been_read(server):
-    body = {"prompt": "x" * 10**6}
-    with server.http.stream("POST", "/tokenize", json=body) as response:
-        assert server.metric(HELD) > int(response.headers["Content-Length"]) > 7 * MB
+    # The system's buffers would otherwise take all of it.
+    small_buffer = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)])
+    with (
+        httpx.Client(base_url=server.url, transport=small_buffer, timeout=120, trust_env=False) as http,
+        http.stream("POST", "/tokenize", json={"prompt": "x" * 10**6}) as response,
+    ):
+        assert server.metric(HELD) > int(response.headers["Content-Length"]) > 6 * MB
         assert json.loads(response.read())["count"] == 10**6
 
 
@@ -153,6 +158,16 @@ def test_a_stalled_reader_gives_way_to_a_new_request_only_if_that_lets_it_in():
     assert stalled.endings == []
     Client(memory, reserved=100)
     assert stalled.endings == ["hung up"]
+
+
+def test_an_overgrown_reply_gives_way_to_a_small_request_and_not_to_a_large_one():
+    memory = ClientMemory(1000, lambda: 0)
+    overgrown = Client(memory, held=900)
+    with pytest.raises(RequestError, match="is full"):
+        Client(memory, reserved=50)
+    assert overgrown.endings == []
+    Client(memory, reserved=3)
+    assert overgrown.endings == [503]
 
 
 def test_what_a_hung_engine_has_not_read_counts():

@@ -44,18 +44,22 @@ class ClientMemory:
             raise RequestError(message, code="request_too_large", status=status)
 
     def make_room(self, account: "Account", size: int) -> None:
-        """For a reservation. Stalled readers are dropped only if that lets it in."""
-        is_small = account.size + size <= self.limit * _SMALL_REQUEST
+        """For a reservation. Other requests are dropped only if that lets it in."""
+        small = self.limit * _SMALL_REQUEST
+        is_small = account.size + size <= small
         share = _RESERVABLE_IF_SMALL if is_small else _RESERVABLE
         lacking = self.used + size - self.limit * share
         if lacking <= 0:
             return
-        stalled = self._stalled()
-        if sum(other.size for other in stalled) < lacking:
+        droppable = self._stalled()
+        if is_small:  # a reply that creeps up to the bound would otherwise keep everyone out meanwhile
+            overgrown = [other for other in self.accounts if other.excess > small and other not in droppable]
+            droppable = sorted(overgrown, key=lambda other: other.excess) + droppable
+        if sum(other.size for other in droppable) < lacking:
             message = f"The memory for requests is full ({_OPTION}). Try again shortly."
             raise RequestError(message, code="memory_full", status=429)
         while lacking > 0:
-            largest = stalled.pop()
+            largest = droppable.pop()
             lacking -= largest.size
             largest.drop()
 
