@@ -8,6 +8,7 @@ from itertools import chain
 import numba
 import numpy as np
 
+from typica.jit import cached_njit
 from typica.kernels.transfer import Array
 from typica.sampling.state import Additions, SamplingState
 
@@ -39,7 +40,7 @@ def _context_of(state: SamplingState) -> "array[int]":
     return state.tokens[-last_n:] if last_n else state.tokens
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _all_repeats(
     contexts: Array, context_starts: Array, breakers: Array, breaker_starts: Array, allowed: Array
 ) -> tuple[Array, Array, Array]:
@@ -62,7 +63,7 @@ def _all_repeats(
     return counts, np.array(tokens), np.array(lengths)
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _find_repeats(
     context: Array, breakers: Array, shortest: int, matches: Array, longest: dict[int, int]
 ) -> None:

@@ -8,8 +8,8 @@ number a step therefore gives the paper's distribution, however long the word.
 import math
 
 import numpy as np
-from numba import njit
 
+from typica.jit import cached_njit
 from typica.text.merge_table import NO_MERGE, Flags, Integers, MergeTable, merge_rank
 from typica.text.sorted_blocks import ABSENT, SortedBlocks, add_key, new_blocks, nth_key, remove_key
 
@@ -22,7 +22,7 @@ TOKEN, PREVIOUS, NEXT, OFFER = range(4)
 _ROW_BITS = 2**32 - 1
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def drop_merges(
     table: MergeTable, ids: Integers, starts: Flags, fixed: Flags, p: float, key: np.uint64
 ) -> Integers:
@@ -69,7 +69,7 @@ def drop_merges(
     return result[:written]
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def merge_word(
     slots: Integers,
     products: Integers,
@@ -122,7 +122,7 @@ def merge_word(
             offer_merge(before)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _scan_offers(rows: Integers, length: int, n: int) -> int:
     """The offer that has `n` better ones, or `ABSENT`."""
     best = -1
@@ -135,7 +135,7 @@ def _scan_offers(rows: Integers, length: int, n: int) -> int:
     return best
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _count_drops(bits: np.uint64, p: float, most: int) -> int:
     """How many merges in a row are dropped before one survives, up to `most`."""
     if p == 1:
@@ -144,7 +144,7 @@ def _count_drops(bits: np.uint64, p: float, most: int) -> int:
     return 0 if uniform > p else min(int(math.log(uniform) / math.log(p)), most)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _mix(bits: np.uint64) -> np.uint64:
     """One step of SplitMix64."""
     bits += np.uint64(0x9E3779B97F4A7C15)

@@ -5,8 +5,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from typica.jit import cached_njit
 
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -60,13 +61,13 @@ def _spell(piece: str, model: dict[str, Any]) -> list[int] | None:
     return None if None in spelling else spelling
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def merge_rank(slots: Integers, left: int, right: int) -> int:
     """The rank of the merge of two tokens, or `NO_MERGE`."""
     return slots[_find_slot(slots, left << 32 | right), 1]
 
 
-@njit(cache=True)
+@cached_njit()
 def _hash_pairs(pairs: Integers) -> Integers:
     size = 1
     while size <= 2 * len(pairs):
@@ -79,7 +80,7 @@ def _hash_pairs(pairs: Integers) -> Integers:
     return slots
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _find_slot(slots: Integers, pair: int) -> int:
     """The slot that holds `pair`, or the empty one where it would go."""
     mask = len(slots) - 1

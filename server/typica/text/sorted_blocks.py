@@ -4,7 +4,7 @@ It is a list of sorted blocks, so that a change moves one block's worth of keys 
 position skips whole blocks. No block is empty.
 """
 
-from numba import njit
+from typica.jit import cached_njit
 
 SortedBlocks = list[list[int]]
 
@@ -12,12 +12,12 @@ ABSENT = 2**63 - 1  # stands for a key that is not there, and sorts after every 
 _LARGEST_BLOCK = 256
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def new_blocks() -> SortedBlocks:
     return [[ABSENT]]  # with this key in it for good, every other key has a block to go to
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def add_key(blocks: SortedBlocks, key: int) -> None:
     number, index = _locate(blocks, key)
     block = blocks[number]
@@ -26,7 +26,7 @@ def add_key(blocks: SortedBlocks, key: int) -> None:
         blocks.insert(number + 1, [block.pop(_LARGEST_BLOCK // 2) for _ in range(_LARGEST_BLOCK // 2 + 1)])
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def remove_key(blocks: SortedBlocks, key: int) -> None:
     number, index = _locate(blocks, key)
     blocks[number].pop(index)
@@ -34,7 +34,7 @@ def remove_key(blocks: SortedBlocks, key: int) -> None:
         blocks.pop(number)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def nth_key(blocks: SortedBlocks, n: int) -> int:
     """The key that has `n` smaller ones, or `ABSENT`."""
     for block in blocks:
@@ -44,7 +44,7 @@ def nth_key(blocks: SortedBlocks, n: int) -> int:
     return ABSENT
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _locate(blocks: SortedBlocks, key: int) -> tuple[int, int]:
     """The block and the index in it of the first key that is no smaller than `key`."""
     number, high = 0, len(blocks) - 1

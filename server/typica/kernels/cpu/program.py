@@ -20,6 +20,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from typica.jit import cached_cfunc, cached_njit
 from typica.kernels.cpu import attention, layers, sampling
 from typica.kernels.cpu.memory import I64, pointer
 from typica.kernels.cpu.vector import lowered
@@ -144,7 +145,7 @@ def _work_on(entry: int, counters: int, thread: int, threads: int, scratch: int)
 def _compile_worker(sources: str) -> Any:
     # Numba's cache notices a change to this file or to a closure variable, but none to the files that
     # hold what this calls. So their digest is a closure variable.
-    @numba.cfunc(types.int64(*[types.int64] * 6), cache=True, error_model="numpy")
+    @cached_cfunc(types.int64(*[types.int64] * 6), error_model="numpy")
     def work(program: int, jobs: int, counters: int, thread: int, threads: int, scratch: int) -> int:
         for job in range(jobs):
             _work_on(
@@ -164,7 +165,7 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
     return lowered(types.int64, [types.int64, arguments], emit)
 
 
-@numba.njit(parallel=True, cache=True, nogil=True)
+@cached_njit(parallel=True, nogil=True)
 def _run(worker: int, program: bytes, threads: int, scratch: int, scratch_size: int) -> int:
     entries = np.frombuffer(program, np.uint8)
     jobs = len(entries) // _ENTRY_SIZE
