@@ -6,8 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from transformers.utils.hub import cached_file
 
 from typica.errors import TypicaError
+
+
+def has_file(model: str, name: str) -> bool:
+    """Whether a folder or a model on the hub has the file, which is downloaded if so."""
+    path = cached_file(
+        model,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return path is not None
 
 
 @contextmanager

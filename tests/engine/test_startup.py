@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.engine.driving import new_engine, request, run
-from tests.models import tiny_config
+from tests.models import save_tiny_model, tiny_config
 from typica.engine.config import EngineConfig
 from typica.engine.loop import Capacity
 from typica.engine.startup import start_engine
@@ -90,3 +90,8 @@ def test_a_wrong_cpu_kernel_leaves_everything_to_plain_torch(tiny_folder, monkey
 @pytest.mark.parametrize("checkpoint", [torch.float32, torch.float16, None])
 def test_auto_never_narrows_a_checkpoint(checkpoint):
     assert choose_dtype("auto", checkpoint, torch.device("cpu")) == torch.float32
+
+
+def test_int8_is_refused_where_it_would_do_nothing(tmp_path):
+    with pytest.raises(TypicaError, match="--quantization int8 needs a fused architecture"):
+        start(save_tiny_model(tmp_path, "olmo2"), quantization="int8")

@@ -11,7 +11,7 @@ from typica.engine.config import EngineConfig
 from typica.engine.loop import Engine
 from typica.engine.sizing import fit_to_memory, wished_capacity
 from typica.engine.trials import warm_up
-from typica.errors import first_line
+from typica.errors import TypicaError, first_line
 from typica.hub import explained_lack_of_memory
 from typica.kernels import devices
 from typica.kernels.reference import Kernels
@@ -44,6 +44,11 @@ def start_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerFast) -> En
     )
     backend = Backend(config, choice, dtype, wished.max_sequences)
     model = load_model(config.model, checkpoint, device, dtype, dummy=config.load_format == "dummy")
+    if config.quantization != "none" and not can_fuse(model):
+        raise TypicaError(
+            f"--quantization {config.quantization} needs a fused architecture, and {type(model).__name__} "
+            "runs unfused: start without it, or choose a model from docs/models.md."
+        )
     end_ids = end_of_sequence_ids(model) | {tokenizer.eos_token_id}
     vocabulary = Vocabulary(tokenizer)
     with explained_lack_of_memory(config.model):
