@@ -55,6 +55,7 @@ STOCK = {
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "mixtral": {"num_local_experts": 3, "sliding_window": 20},
     "olmo2": {},
+    "phimoe": {"num_local_experts": 3, "sliding_window": 20},  # it states its window only in the mask
 }
 
 

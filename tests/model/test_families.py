@@ -1,6 +1,7 @@
 """Logits against transformers' own modules, on a tiny random model of each family."""
 
 from array import array
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from tests.conftest import make_kernels
 from tests.engine.driving import CONTEXT, decoder_of, new_engine, request, run
 from tests.models import FUSED, STOCK, random_model, tiny_config
 from typica.errors import TypicaError
+from typica.model import stock
 from typica.model.decoder import FusedDecoder
+from typica.model.hook import hook_attention
 from typica.model.inputs import Piece
 from typica.model.runner import Runner
 from typica.sampling.scores import Wanted
@@ -81,8 +84,22 @@ def test_gemma_3_with_a_vision_tower_is_served_for_text():
     assert isinstance(assert_matches_transformers(random_model(config), make_kernels("cpu")), FusedDecoder)
 
 
-@pytest.mark.parametrize("family", ["bloom", "mamba", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("family", ["bloom", "mamba", "gpt_oss", "lfm2", "doge"])
 def test_what_cannot_run_over_a_paged_cache_is_refused(family):
     changes = {"gpt_oss": {"num_local_experts": 4}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
     with pytest.raises(TypicaError, match="is not supported"):
         decoder_of(random_model(tiny_config(family, **changes.get(family, {}))), make_kernels("cpu"))
+
+
+@pytest.mark.parametrize("window", [3, 20, 1500])
+def test_the_trial_of_an_unfused_model_notices_a_missed_window(window, monkeypatch):
+    model = random_model(tiny_config("phimoe", sliding_window=window))
+    decoder = decoder_of(model, make_kernels("reference"))
+    assert [layer.window for layer in decoder.attentions] == [window, window]
+
+    def without_windows(model):
+        return [replace(layer, window=0) for layer in hook_attention(model)]
+
+    monkeypatch.setattr(stock, "hook_attention", without_windows)
+    with pytest.raises(TypicaError, match="differ from transformers'"):
+        decoder_of(model, make_kernels("reference"))

@@ -1,7 +1,9 @@
 """Runs any other architecture in transformers' own modules, with our attention and output layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from typica.kernels.check import Workload
-from typica.kernels.operands import BLOCK_SIZE, Batch, KVCache, Linear
+from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache, Linear
 from typica.kernels.reference import Kernels
 from typica.model.hook import hook_attention, unsupported
 
-_TRIAL_TOKENS = 8
+_TRIAL_TOKENS = 24
+# The trial has to run past the window. A real one has thousands of tokens, so the trial narrows it.
+_TRIAL_WINDOW = 6
 
 
 class _Head(nn.Module):
@@ -36,7 +40,8 @@ class StockDecoder:
         if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
             raise unsupported(model, "its positions would depend on the other requests in a batch")
         self._trial = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=kernels.device)
-        self._expected = model(self._trial[None].long(), use_cache=False).logits[0, -1].float()
+        with _narrowed_window(model):
+            self._expected = model(self._trial[None].long(), use_cache=False).logits[0, -1].float()
 
         self.kernels, self._model = kernels, model
         self.attentions = hook_attention(model)
@@ -51,7 +56,17 @@ class StockDecoder:
             raise unsupported(self._model, "its logits over a paged cache differ from transformers'")
 
     def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
-        layers = zip(self.attentions, caches, strict=True)
+        self._forward(self.attentions, batch, caches, rows, logits)
+
+    def _forward(
+        self,
+        attentions: Sequence[Attention],
+        batch: Batch,
+        caches: Sequence[KVCache],
+        rows: Tensor,
+        logits: Tensor,
+    ) -> None:
+        layers = zip(attentions, caches, strict=True)
 
         def attend(_module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _options: Any) -> Tensor:
             qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
@@ -69,9 +84,33 @@ class StockDecoder:
     def _in_two_steps(self, tokens: Tensor) -> Tensor:
         """The last logits. They are right only if the cache is all that the model remembers."""
         assert len(tokens) <= BLOCK_SIZE
-        caches = self.kernels.new_caches(self.attentions, 1)
+        window = _stated_window(self._model)
+        attentions = [
+            replace(layer, window=min(window, _TRIAL_WINDOW)) if layer.window == window else layer
+            for layer in self.attentions
+        ]
+        caches = self.kernels.new_caches(attentions, 1)
         logits = tokens.new_empty((1, self.vocab_size), dtype=torch.float32)
         for part in (tokens[:-1], tokens[-1:]):
             batch = Batch(part, part, part, part.new_tensor([0, len(part)]), part.new_zeros(1, 1), part)
-            self.forward(batch, caches, part.new_tensor([len(part) - 1]), logits)
+            self._forward(attentions, batch, caches, part.new_tensor([len(part) - 1]), logits)
         return logits[0]
+
+
+def _stated_window(model: PreTrainedModel) -> int:
+    return getattr(model.config.get_text_config(), "sliding_window", None) or 0
+
+
+@contextmanager
+def _narrowed_window(model: PreTrainedModel) -> Iterator[None]:
+    """transformers builds its masks from the config on each call."""
+    window = _stated_window(model)
+    if window <= _TRIAL_WINDOW:
+        yield
+        return
+    config = model.config.get_text_config()
+    config.sliding_window = _TRIAL_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window
