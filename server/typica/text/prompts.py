@@ -9,6 +9,7 @@ from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from typica.errors import RequestError
+from typica.text.bos import template_starts_with_bos
 
 if TYPE_CHECKING:
     from typica.text.dropout import BPEDropout
@@ -31,8 +32,11 @@ class Encoded:
 class PromptEncoder:
     """Safe to call from several threads. Long texts release the interpreter while they are tokenized."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, chat_template: str | None = None) -> None:
+        """`chat_template` is the operator's. It tells of BOS where the model has no template."""
         self._tokenizer = tokenizer
+        template = None if tokenizer.chat_template else chat_template
+        self._needs_bos = template_starts_with_bos(tokenizer, template)
 
     def encoding(self, text: str, limit: int, *, add_special_tokens: bool = False) -> Encoding:
         """Refuses a text far over `limit` after a look at its start: tokenizing takes 200 bytes a token."""
@@ -52,6 +56,9 @@ class PromptEncoder:
         bos = self._tokenizer.bos_token_id
         if ids[:2] == [bos, bos] and words[0] is None:  # the text brought its own
             ids, words = ids[1:], words[1:]
+        if add_special_tokens and self._needs_bos and ids[:1] != [bos]:
+            ids = [bos, *ids]
+            words = [None, *words]
         return Encoded(ids, words, text)
 
     def segment(self, prompt: Encoded, limit: int, dropout: float, seed: int, choice: int) -> "array[int]":
