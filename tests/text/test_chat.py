@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.models import SMOL
 from tests.text.test_vocabulary import with_bos
-from typica.errors import RequestError
+from typica.errors import RequestError, TypicaError
 from typica.text.chat import ChatTemplate
 from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer, load_tokenizer
@@ -56,7 +56,9 @@ def test_typed_control_tokens_stay_text(messages, for_dropout):
 def test_a_turn_marker_that_is_not_called_special_is_guarded_in_every_string():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<USER>"])
-    source = "<USER>{{ messages[0].name }}{{ messages[0].content }}{{ tools | tojson }}{{ note }}"
+    source = (
+        "{% for m in messages %}<USER>{{ m.name }}{{ m.content }}{% endfor %}{{ tools | tojson }}{{ note }}"
+    )
     ids = (
         template_of(tokenizer, source)
         .encode(
@@ -91,7 +93,7 @@ def test_dropout_touches_message_text_alone_and_keeps_earlier_turns():
         (None, {}, "has no chat template"),
         ("{{ raise_exception('Roles must alternate') }}", {}, "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", {}, "can only concatenate"),
-        ("x", {"chat_template": "{{ 1 }}"}, "cannot set `chat_template`"),
+        (TRIMMING, {"chat_template": "{{ 1 }}"}, "cannot set `chat_template`"),
     ],
 )
 def test_a_template_that_cannot_render_names_the_cause(source, variables, message):
@@ -99,3 +101,68 @@ def test_a_template_that_cannot_render_names_the_cause(source, variables, messag
         template_of(byte_tokenizer(), source).encode(
             [{"role": "user", "content": "hi"}], 99, variables=variables
         )
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("", "is empty"),
+        (" \n", "is empty"),
+        ("{# to do #}", "leaves out the text of user messages"),
+        ("chatml", "leaves out the text of user messages"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}", "text of user messages"),
+        ("{{ messages[-1].content }}", "leaves out the text of system messages"),
+        (
+            "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}",
+            "of assistant messages",
+        ),
+        ("\n{% for m in messages %}{{ m.content }}", "not valid Jinja at line 2"),
+    ],
+)
+def test_a_template_that_drops_messages_stops_start_up(source, message):
+    with pytest.raises(TypicaError, match=f"The --chat-template file .*{message}"):
+        template_of(smol(), source)
+
+
+def test_the_models_own_template_is_held_to_that_unless_it_is_replaced():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(TypicaError, match=r"The model's chat template leaves out .* --chat-template"):
+        template_of(tokenizer)
+    assert (
+        template_of(tokenizer, TRIMMING).encode([{"role": "user", "content": "hi"}], 99).text
+        == "[user] hi<|end|>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("shown", "reply", "expected"),
+    [
+        ("m.content.split('</think>')[-1].lstrip()", "<think>\nPlan\n</think>\n\nYes", "Yes"),
+        ("m.content.split('</think>')[-1].lstrip()", "<think>Plan</think>\n", ""),
+        ("m.content.split('<think>')[0]", "Yes<think>Plan</think>", "Yes"),
+        ("m.content.replace('</think>', ' the answer: ')", "Plan</think>Yes", "PlanYes"),
+        ("m.content[7:] if m.content.startswith('<think>') else m.content", "<think>Plan", "Plan"),
+        ("m.content.split('[/THINK]')[-1].lstrip()", "[THINK]Plan[/THINK] Yes", "Yes"),
+        ("m.content.split('Note:')[0].rstrip()", "Yes Note: none", "Yes"),
+        ("m.content.replace('/brief', '').strip() or 'nothing'", "/brief", ""),
+        ("m.content.replace('/brief', '').strip()", "Yes /brief", "Yes"),
+    ],
+)
+def test_dropout_keeps_to_message_text_under_a_template_that_cuts_it(shown, reply, expected):
+    tokenizer = byte_tokenizer()
+    template = template_of(
+        tokenizer, "{% for m in messages %}[{{ m.role }}] {{ " + shown + " }}\n{% endfor %}"
+    )
+    messages = [
+        {"role": "user", "content": "Is <|end|> it?"},
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": "user"},
+    ]
+    encoded = template.encode(messages, 999, for_dropout=True)
+    assert encoded.ids == template.encode(messages, 999).ids
+    exposed = [token for token, word in zip(encoded.ids, encoded.words, strict=True) if word is not None]
+    assert tokenizer.decode(exposed) == f"Is <|end|> it?{expected}user"
+    assert encoded.words[-len("[user] user\n") :][: len("[user] ")] == [None] * len("[user] ")

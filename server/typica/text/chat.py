@@ -5,20 +5,23 @@ import itertools
 import re
 import secrets
 import sys
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerFast
 
-from typica.errors import RequestError
+from typica.errors import RequestError, TypicaError, first_line
+from typica.text.message_spans import MARK, MessageMarker, Span
 from typica.text.prompts import Encoded, PromptEncoder, TooManyTokens
 
 Message = dict[str, Any]
 
-# Marks that pass through a template unharmed, and that no client can guess.
-_BREAK, _OPEN, _CLOSE = (f"{secrets.randbits(96):032d}" for _ in range(3))
-_MARK = re.compile(f"({_BREAK}|{_OPEN}|{_CLOSE})")
+# Texts that pass through a template unharmed, and that no client can guess.
+_BREAK, _PROBE = (f"{secrets.randbits(96):032d}" for _ in range(2))
+_TRIAL_ROLES = [["user"], ["system", "user"], ["user", "assistant", "user"]]
 _THINKING_TAGS = {"<think>", "</think>"}  # templates look for these in what the model said earlier
 _WINDOW = 2**16  # characters that are searched at a time: a search holds the interpreter
 
@@ -28,7 +31,7 @@ class ChatTemplate:
         self, tokenizer: PreTrainedTokenizerFast, encoder: PromptEncoder, override: str | None
     ) -> None:
         self._tokenizer, self._encoder, self._override = tokenizer, encoder, override
-        templates = override or tokenizer.chat_template or ""
+        templates = (tokenizer.chat_template or "") if override is None else override
         self.source: str = "".join(templates.values()) if isinstance(templates, dict) else templates
         # Some models mark turns with added tokens that they do not call special.
         controls = {
@@ -45,12 +48,17 @@ class ChatTemplate:
             "self",
             "conversations",
         }
+        if self.source or override is not None:
+            self._require_messages_shown()
 
     @cached_property
     def shows_tools(self) -> bool:
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-        tool = {"type": "function", "function": {"name": _OPEN, "description": "x", "parameters": parameters}}
-        return _OPEN in self._render([{"role": "user", "content": "x"}], [tool], {}, continues=False)
+        tool = {
+            "type": "function",
+            "function": {"name": _PROBE, "description": "x", "parameters": parameters},
+        }
+        return _PROBE in self._render([{"role": "user", "content": "x"}], [tool], {}, continues=False)
 
     def encode(
         self,
@@ -67,26 +75,24 @@ class ChatTemplate:
         if reserved := self._reserved.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set `{min(reserved)}`.", "chat_template_kwargs")
         allowance = _Allowance(limit)
-        messages = [self._disarm(message, allowance, for_dropout) for message in messages]
+        messages = [self._disarm(message, allowance) for message in messages]
         tools, variables = self._controls.broken([tools, variables or {}], allowance)
-        rendered = self._render(
-            messages, tools, variables or {}, continues=continues, prompts_reply=prompts_reply
+        render = partial(
+            self._render,
+            tools=tools,
+            variables=variables or {},
+            continues=continues,
+            prompts_reply=prompts_reply,
         )
+        rendered = render(messages)
 
         # The cut is a real special token while the text is tokenized, and is dropped afterwards.
-        parts, cuts, spans, length, opened = [], set(), [], 0, 0
-        for part in _MARK.split(rendered):
-            if part == _OPEN:
-                opened = length
-            elif part == _CLOSE:
-                spans.append((opened, length))
-            else:
-                if part == _BREAK:
-                    cuts.add(length)
-                parts.append(self._separator if part == _BREAK else part)
-                length += len(parts[-1])
-        encoding = self._encoder.encoding("".join(parts), limit + len(cuts))
-        ids, text = encoding.ids, _MARK.sub("", rendered)
+        parts = rendered.split(_BREAK)
+        part_ends = itertools.accumulate(len(part) + len(self._separator) for part in parts[:-1])
+        cuts = {end - len(self._separator) for end in part_ends}
+        encoding = self._encoder.encoding(self._separator.join(parts), limit + len(cuts))
+        ids = encoding.ids
+        spans = self._message_spans(messages, render, rendered) if for_dropout else []
         words: list[int | None] = [None] * len(ids)
         for index in _tokens_within(encoding.offsets, spans) if spans else ():
             words[index] = encoding.token_to_word(index)
@@ -94,16 +100,53 @@ class ChatTemplate:
             separator, offsets = self._tokenizer.convert_tokens_to_ids(self._separator), encoding.offsets
             kept = [i for i, token in enumerate(ids) if token != separator or offsets[i][0] not in cuts]
             ids, words = [ids[i] for i in kept], [words[i] for i in kept]
-        return Encoded(ids, words, text)
+        return Encoded(ids, words, "".join(parts))
 
-    def _disarm(self, message: Message, allowance: "_Allowance", mark_text: bool) -> Message:
+    def _require_messages_shown(self) -> None:
+        """A template may refuse a conversation, since the client is told. It may not leave a message out."""
+        if self._override is None:
+            name = "The model's chat template"
+            remedy = "start with --chat-template and a file that has a working one"
+        else:
+            name = "The --chat-template file"
+            remedy = "correct it, or leave the option out"
+        if not self.source.strip():
+            raise TypicaError(f"{name} is empty: {remedy}.")
+        for roles in _TRIAL_ROLES:
+            messages = [{"role": role, "content": f"{_PROBE}{turn}"} for turn, role in enumerate(roles)]
+            try:
+                rendered = self._render(messages, None, {}, continues=False)
+            except RequestError as error:
+                if isinstance(cause := error.__context__, TemplateSyntaxError):
+                    raise TypicaError(
+                        f"{name} is not valid Jinja at line {cause.lineno} ({first_line(cause)}): {remedy}."
+                    ) from None
+                continue
+            for message in messages:
+                if message["content"] not in rendered:
+                    raise TypicaError(f"{name} leaves out the text of {message['role']} messages: {remedy}.")
+
+    def _message_spans(
+        self, messages: list[Message], render: Callable[[list[Message]], str], rendered: str
+    ) -> list[Span]:
+        """Where the messages' own text stands in the prompt, as it is tokenized."""
+        marker = MessageMarker(_THINKING_TAGS)
+        marked = render([message | {"content": marker.marked(message["content"])} for message in messages])
+        spans = marker.spans(marked, rendered)
+        breaks = [match.start() for match in re.finditer(_BREAK, rendered)]
+        shrinkage = len(_BREAK) - len(self._separator)
+
+        def as_tokenized(position: int) -> int:
+            return position - shrinkage * bisect_left(breaks, position)
+
+        return [Span(as_tokenized(start), as_tokenized(end)) for start, end in spans]
+
+    def _disarm(self, message: Message, allowance: "_Allowance") -> Message:
         role = message["role"]
         controls = self._controls_in_reply if role == "assistant" else self._controls
         message = controls.broken(message, allowance)
         if role == "developer" and "developer" not in self.source:
             message["role"] = "system"
-        if mark_text and (text := message["content"].strip()):  # inside the whitespace, which may be trimmed
-            message["content"] = message["content"].replace(text, _OPEN + text + _CLOSE)
         return message
 
     def _render(
@@ -132,7 +175,7 @@ class ChatTemplate:
                 **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            reason = _MARK.sub("", str(error))[:500]
+            reason = MARK.sub("", str(error)).replace(_BREAK, "")[:500]
             raise RequestError(f"The chat template refused the conversation: {reason}", "messages") from None
         return str(rendered)
 
@@ -188,7 +231,7 @@ def _by_first_character(words: Iterable[str]) -> Iterator[tuple[str, list[str]]]
         yield re.escape(first), [word[1:] for word in group]
 
 
-def _tokens_within(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> Iterator[int]:
+def _tokens_within(offsets: list[tuple[int, int]], spans: list[Span]) -> Iterator[int]:
     """The tokens that end inside a span. Both lists are in order."""
     remaining = iter(spans)
     start, end = next(remaining)
