@@ -148,5 +148,18 @@ def test_training_never_overwrites_a_tokenizer(trained, text):
     assert "already holds" in refusal("bpe-train", text, "--vocab-size", 300, "--out", trained)
 
 
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "tokenizer.model", "vocab.json", "config.json"])
+def test_training_leaves_a_model_folder_as_it_is(text, tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    assert name in refusal("bpe-train", text, "--vocab-size", 300, "--out", tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "precious"}
+
+
+def test_a_document_is_neither_tokenized_nor_learnt_from(trained, tmp_path):
+    document = save(tmp_path, r"{\rtf1\ansi The ferry\par}")
+    assert "RTF" in refusal("tokenize", trained, document)
+    assert "RTF" in refusal("bpe-train", document, "--vocab-size", 300, "--out", tmp_path / "out")
+
+
 def test_training_says_when_the_text_is_too_small(text, tmp_path):
     assert "too few" in typica("bpe-train", text, "--vocab-size", 50_000, "--out", tmp_path).stdout

@@ -1,13 +1,14 @@
 import json
 import re
 import socket
+import subprocess
 from statistics import fmean
 
 import pytest
 from typer.testing import CliRunner
 
 from tests.lab.writing import STORY
-from tests.serving import serve
+from tests.serving import TYPICA, serve
 from typica.api.presets import load_presets
 from typica.cli import app
 from typica.lab.client import connect
@@ -76,8 +77,7 @@ def test_a_text_past_the_limit_is_analyzed_in_parts(guarded, story):
     result = succeeds("analyze", story, "--json", "--url", guarded.url, TYPICA_API_KEY=f"{KEY},another")
     tokens = json.loads(result.stdout)["tokens"]
     assert len(tokens) > 300
-    # Each part loses the score of its first token, and nothing else.
-    assert 0.97 * len(STORY) < len("".join(each["token"] for each in tokens)) <= len(STORY)
+    assert "".join(each["token"] for each in tokens) == STORY[1:]
 
 
 def test_passages_hold_the_text_that_follows_each_prompt(smol):
@@ -96,7 +96,8 @@ def test_passages_hold_the_text_that_follows_each_prompt(smol):
 def test_tune_prints_a_preset_that_loads(smol, story, tmp_path):
     result = succeeds("tune", *[story] * 4, "--budget", 3000, "--name", "ferry", "--url", smol.url)
     presets = tmp_path / "presets.toml"
-    presets.write_text(result.stdout)
+    presets.write_text("[mine]\ntop_p = 0.5  # and no newline" + result.stdout)
+    assert load_presets(presets)["mine"].sent_sampling() == {"top_p": 0.5}
     assert load_presets(presets)["ferry"].sent_sampling().keys() == GRID.keys()
     for expected in ("Round 5 of 5", "4 held-out passages", "the author", "top-p", "min-p", "τ 0.35"):
         assert expected in result.stderr
@@ -122,3 +123,14 @@ def test_failures_are_one_line(command, smol, guarded, story, tmp_path):
 
 def test_tune_refuses_a_name_that_would_not_load(story):
     assert "--name" in refusal("tune", story, "--name", "my voice")
+
+
+def test_tune_does_not_append_a_name_that_the_file_has(story, tmp_path):
+    presets = tmp_path / "presets.toml"
+    presets.write_text("[tuned]\ntop_p = 0.5\n")
+    with presets.open("a") as output:
+        result = subprocess.run(
+            [*TYPICA, "tune", story, "--url", ""], stdout=output, stderr=subprocess.PIPE, text=True
+        )
+    assert (result.returncode, presets.read_text()) == (1, "[tuned]\ntop_p = 0.5\n")
+    assert "already has [tuned]" in result.stderr

@@ -3,6 +3,7 @@ import textwrap
 import pytest
 
 from tests.lab.writing import PARAGRAPHS, STORY
+from typica.errors import TypicaError
 from typica.lab.prose import read_prose, reflow
 
 
@@ -50,3 +51,26 @@ def test_short_lines_are_not_joined():
 def test_wide_characters_are_joined_with_no_space():
     line = "渡し守は毎朝川へ下りて舟の水を汲み出した。" * 2
     assert reflow(f"{line}\n{line}").text == line * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "markup"),
+    [
+        ("story.HTM", "<p>The ferry</p>", "HTML"),
+        ("story.txt", "\n<!DOCTYPE html><p>The ferry</p>", "HTML"),
+        ("story.doc", "<html><p>The ferry</p>", "HTML"),
+        ("story.fodt", '<?xml version="1.0"?><p>The ferry</p>', "XML"),
+        ("story.tex", r"\chapter{The ferry}", "LaTeX"),
+    ],
+)
+def test_markup_is_scored_only_when_asked_for(tmp_path, name, text, markup):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(TypicaError, match=f"{name} is {markup}"):
+        read_prose(tmp_path / name)
+    assert read_prose(tmp_path / name, verbatim=True).text == text
+
+
+def test_utf_16_with_no_byte_order_mark_is_refused(tmp_path):
+    (tmp_path / "story.txt").write_text("The ferry", encoding="utf-16-le")
+    with pytest.raises(TypicaError, match="not UTF-8"):
+        read_prose(tmp_path / "story.txt")

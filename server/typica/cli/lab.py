@@ -2,12 +2,14 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from typica.errors import TypicaError
+from typica.files import read_text
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -76,14 +78,27 @@ def tune(
 
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):  # what TOML takes with no quotes
         raise TypicaError("--name may hold only ASCII letters, digits, dashes and underscores.")
+    _require_new_preset(name)
     texts, console = _read(files, verbatim), Console(stderr=True, highlight=False)
     with connect(url, api_key) as client, progress_on(console) as on_progress:
         model = client.model()
         result = tuning.tune(client, texts, budget, seed, on_progress)
     console.print(tuning_view(result))
+    print()  # the file that this is appended to may lack its last newline
     print(f"[{name}]  # for {json.dumps(model)}")
     for field, value in result.sampling.items():
         print(f"{field} = {value}")
+
+
+def _require_new_preset(name: str) -> None:
+    """Appended to a file that has the name already, the preset would make the whole file invalid."""
+    output = Path("/dev/stdout")
+    try:
+        presets = tomllib.loads(read_text(output)) if output.is_file() else {}
+    except (TypicaError, tomllib.TOMLDecodeError):  # it is no file of presets, or cannot be read back
+        return
+    if name in presets:
+        raise TypicaError(f"The file that takes the output already has [{name}]: choose another --name.")
 
 
 def _read(files: list[Path], verbatim: bool) -> list[str]:

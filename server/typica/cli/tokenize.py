@@ -1,7 +1,9 @@
 """`typica tokenize` and `typica bpe-train`: BPE-dropout on text files, with no server."""
 
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from typica.errors import TypicaError
+from typica.files import copy_without_replacing, open_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,6 +24,20 @@ STANDARD_INPUT = Path("-")
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 256 + 1  # every byte, and END_OF_TEXT
 LARGEST_VOCABULARY = 10_000_000  # the trainer reserves memory for all of it before it reads a line
+# A new tokenizer.json would take the place of these when the folder is loaded, or be mixed with them.
+MODEL_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+)
 
 
 @dataclass
@@ -72,8 +89,8 @@ def bpe_train(
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
-    if (out / "tokenizer.json").exists():
-        raise TypicaError(f"{out} already holds a tokenizer. Remove it, or choose another --out.")
+    if taken := [name for name in MODEL_FILES if os.path.lexists(out / name)]:
+        raise TypicaError(f"{out} already holds a tokenizer or a model ({taken[0]}): choose another --out.")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -89,7 +106,9 @@ def bpe_train(
     if learned == SMALLEST_VOCABULARY < vocab_size:
         raise TypicaError("There is nothing to learn from: the text has no word of two bytes or more.")
     try:
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(out)
+        with tempfile.TemporaryDirectory() as draft:
+            PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(draft)
+            copy_without_replacing(Path(draft), out)
     except OSError as error:
         raise TypicaError(f"Cannot write to {out}: {error.strerror}.") from None
     shortfall = " The text has too few different words for more." if learned < vocab_size else ""
@@ -98,14 +117,8 @@ def bpe_train(
 
 def _read_lines(file: Path) -> Iterator[str]:
     """The lines that are not blank, one at a time and without their endings."""
-    name, source = ("standard input", sys.stdin.fileno()) if file == STANDARD_INPUT else (str(file), file)
-    try:
-        with open(source, encoding="utf-8-sig", closefd=file != STANDARD_INPUT) as lines:
-            yield from (line.removesuffix("\n") for line in lines if line.strip())
-    except UnicodeDecodeError:
-        raise TypicaError(f"Cannot read {name}: it is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise TypicaError(f"Cannot read {name}: {error.strerror}.") from None
+    with open_text(None if file == STANDARD_INPUT else file) as lines:
+        yield from (line.removesuffix("\n") for line in lines if line.strip())
 
 
 def _segmenter(tokenizer: "PreTrainedTokenizerBase") -> "BPEDropout":

@@ -42,13 +42,13 @@ class Client:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `analyze` reads: it scores all but the first."""
-        return self._tokens_in_parts("/tokenize", text, add_special_tokens=True)
+        return self._tokenize(text, is_start=True)
 
     def detokenize(self, ids: list[int]) -> str:
         return self.call("/detokenize", tokens=ids)["text"]
 
     def analyze(self, text: str) -> list[ScoredToken]:
-        return self._tokens_in_parts("/v1/analyze", text)
+        return self._analyze(text, before="")
 
     def complete(self, prompt: list[int], sampling: Sampling, length: int, seed: int) -> dict[str, Any]:
         """A traced choice of exactly `length` tokens."""
@@ -84,14 +84,34 @@ class Client:
             time.sleep(1)
         raise TypicaError(f"The queue of {self._url} stays full: try again when it is less busy.")
 
-    def _tokens_in_parts(self, path: str, text: str, **fields: Any) -> list[Any]:
-        if len(text) <= _LONGEST_UPLOAD:
-            try:
-                return self.call(path, text=text, **fields)["tokens"]
-            except _PastLimit:
-                if len(text) < 2:
-                    raise
-        return [token for half in _halves(text) for token in self._tokens_in_parts(path, half, **fields)]
+    def _tokenize(self, text: str, *, is_start: bool) -> list[int]:
+        ids = self._tokens_if_it_fits("/tokenize", text, add_special_tokens=is_start)
+        if ids is not None:
+            return ids
+        first, second = _halves(text)
+        return self._tokenize(first, is_start=is_start) + self._tokenize(second, is_start=False)
+
+    def _analyze(self, text: str, before: str) -> list[ScoredToken]:
+        """A part of a long text first rereads the end of what stands `before` it, unscored."""
+        context = before[max(0, len(before) - len(text) // 3) :]
+        tokens = self._tokens_if_it_fits("/v1/analyze", context + text)
+        if tokens is None:
+            first, second = _halves(text)
+            return self._analyze(first, before) + self._analyze(second, context + first)
+        if not context:
+            return tokens
+        scored_in_context = len(self.tokenize(context)) - 1
+        return tokens[scored_in_context:]
+
+    def _tokens_if_it_fits(self, path: str, text: str, **fields: Any) -> list[Any] | None:
+        if len(text) > _LONGEST_UPLOAD:
+            return None
+        try:
+            return self.call(path, text=text, **fields)["tokens"]
+        except _PastLimit:
+            if len(text) < 2:
+                raise
+            return None
 
     def _not_typica(self) -> TypicaError:
         return TypicaError(f"{self._url} does not answer as a Typica server does: check --url.")
@@ -126,8 +146,8 @@ def concurrently(call: Callable[[Item], Result], items: Iterable[Item]) -> list[
 
 
 def _halves(text: str) -> tuple[str, str]:
-    """Cut before a line break near the middle, or failing that a space."""
+    """Cut near the middle where no token is split: before a space, or failing that a line break."""
     middle = len(text) // 2
-    cuts = (text.rfind(gap, middle // 2 + 1, middle) for gap in "\n ")
+    cuts = (text.rfind(gap, middle // 2 + 1, middle) for gap in " \n")
     cut = next((cut for cut in cuts if cut > 0), middle)
     return text[:cut], text[cut:]

@@ -15,6 +15,18 @@ from typica.files import read_text
 _USUAL_MARGINS = range(50, 121)  # in columns; verse is narrower, and whole paragraphs are wider
 _FULL_LINE = 0.6  # of the margin: a long word can send a line's end this far back
 
+# Text formats whose markup would be scored as the author's words: their suffixes, and how they start.
+_MARKUP_SUFFIXES = {
+    "HTML": (".html", ".htm", ".xhtml", ".mht", ".mhtml"),
+    "XML": (".xml", ".fodt", ".fb2"),
+    "LaTeX": (".tex",),
+}
+_MARKUP_OPENINGS = {
+    "HTML": ("<!doctype html", "<html"),
+    "XML": ("<?xml",),
+    "LaTeX": ("\\documentclass",),
+}
+
 
 class Prose(NamedTuple):
     text: str
@@ -25,7 +37,24 @@ def read_prose(path: Path, verbatim: bool = False) -> Prose:
     text = read_text(path)
     if not text.strip():
         raise TypicaError(f"{path} holds no text.")
-    return Prose(text, 0) if verbatim else reflow(text)
+    if "\0" in text:  # UTF-16 can be valid UTF-8, with a NUL beside each letter
+        raise TypicaError(f"{path} is not UTF-8 text: save it as UTF-8.")
+    if verbatim:
+        return Prose(text, 0)
+    if markup := _markup_of(path, text):
+        raise TypicaError(
+            f"{path} is {markup}: export its text as a plain text file, "
+            "or pass --verbatim to score the markup too."
+        )
+    return reflow(text)
+
+
+def _markup_of(path: Path, text: str) -> str | None:
+    start = text.lstrip().lower()
+    for markup, suffixes in _MARKUP_SUFFIXES.items():
+        if path.suffix.lower() in suffixes or start.startswith(_MARKUP_OPENINGS[markup]):
+            return markup
+    return None
 
 
 def reflow(text: str) -> Prose:
