@@ -48,10 +48,9 @@ def save_with_vision_tower(folder):
 @pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv"])
 def test_fp8_weights_whose_scales_would_be_dropped_are_refused(tmp_path, family, scale):
     def quantize_the_mlps(weights):
+        part = ".experts." if any(".experts." in key for key in weights) else ".mlp."
         for key, weight in list(weights.items()):
-            if weight.ndim == 2 and (
-                ".experts." in key if "experts" in str(weights.keys()) else ".mlp." in key
-            ):
+            if weight.ndim == 2 and part in key:
                 weights[key] = (weight * 100).to(torch.float8_e4m3fn)
                 weights[key.removesuffix("weight") + scale] = torch.tensor(0.01)
         return weights
@@ -59,7 +58,9 @@ def test_fp8_weights_whose_scales_would_be_dropped_are_refused(tmp_path, family,
     sizes = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     save_tiny_model(tmp_path, family, **sizes if family == "qwen2_moe" else {})
     change_weights(tmp_path, quantize_the_mlps)
-    with pytest.raises(TypicaError, match=f"{scale}.*stored quantized"):
+    with pytest.raises(
+        TypicaError, match=f"would leave out .*{scale.removeprefix('weight')}.*stored quantized"
+    ):
         load(tmp_path)
 
 

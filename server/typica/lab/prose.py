@@ -38,7 +38,7 @@ def read_prose(path: Path, verbatim: bool = False) -> Prose:
     if not text.strip():
         raise TypicaError(f"{path} holds no text.")
     if "\0" in text:  # UTF-16 can be valid UTF-8, with a NUL beside each letter
-        raise TypicaError(f"{path} is not UTF-8 text: save it as UTF-8.")
+        raise TypicaError(f"{path} is not UTF-8 prose: it holds NUL, as UTF-16 does. Save it as UTF-8.")
     if verbatim:
         return Prose(text, 0)
     if markup := _markup_of(path, text):
