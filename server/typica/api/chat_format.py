@@ -1,17 +1,18 @@
 """Decides the form of a chat reply: the grammar that it is held to, and how it is taken apart."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from typica.api.chat_schemas import ChatBody, NamedTool
+from typica.api.schemas import grammar_too_large
 from typica.api.service import Service
 from typica.errors import RequestError
 from typica.text.grammars import ReplyGrammar
 from typica.text.parsing import CALL_CLOSE, CALL_OPEN, ReplyParser, TagParser, TemplateParser, Thinking
 
 _THINK = Thinking("<think>", "</think>")
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 class ReplyFormat(NamedTuple):
@@ -26,7 +27,8 @@ def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
     response_template = getattr(service.tokenizer, "response_template", None)
     schemas = _callable_schemas(body)
     is_optional = body.tool_choice == "auto"
-    answer = body.answer_rules(service.settings.max_grammar_kb * 1024)
+    max_size = service.settings.max_grammar_kb * 1024
+    answer = body.answer_rules(max_size)
     is_strict = any(tool.function.strict for tool in body.tools)
     holds_calls = bool(schemas and (not is_optional or is_strict or answer))
     if schemas and is_optional:
@@ -36,6 +38,8 @@ def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
     if answer and (is_optional or not schemas):
         grammar.allow(answer)
     if holds_calls:
+        if len(json.dumps(schemas)) > max_size:  # before they are rewritten
+            raise grammar_too_large(max_size)
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
         grammar.allow_calls(schemas, several=several, amid_text=is_optional and not answer)
     thinking = _thinking(body, prompt, service, response_template)
@@ -64,8 +68,7 @@ def template_tools(body: ChatBody) -> list[dict[str, Any]] | None:
 def _callable_schemas(body: ChatBody) -> dict[str, dict[str, Any]]:
     """The schema of the arguments of each function that the reply may call."""
     schemas = {
-        tool.function.name: {**(tool.function.parameters or _NO_ARGUMENTS), "type": "object"}
-        for tool in body.tools
+        tool.function.name: {**(tool.function.parameters or {}), "type": "object"} for tool in body.tools
     }
     choice = body.tool_choice
     if isinstance(choice, NamedTool):

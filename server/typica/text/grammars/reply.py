@@ -1,43 +1,15 @@
-"""Writes llguidance grammars: for an answer, for tool calls, and for the thinking that may come first."""
+"""Joins the forms that a reply may take, and the thinking that may come first, into one grammar."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
-from typica.errors import RequestError
+from typica.text.grammars.lark import literal
+from typica.text.grammars.rules import Rules, arguments_rules
 from typica.text.parsing import CALL_CLOSE, CALL_OPEN, Thinking
-
-Rules = dict[str, Any]
-"""One of llguidance's named grammars, less its name."""
-
-# A space after a comma or colon is all the whitespace there is. Given more, a model at high
-# temperature can fill its whole budget with it.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-
-def json_rules(schema: Mapping[str, Any]) -> Rules:
-    return {"json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}
-
-
-def regex_rules(pattern: str) -> Rules:
-    return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'd')}/"}
-
-
-def choice_rules(choices: Sequence[str]) -> Rules:
-    return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))}
-
-
-def lark_or_gbnf_rules(source: str) -> Rules:
-    try:
-        return {"lark_grammar": any_to_lark(source)}
-    except Exception as error:  # the converter has no exception class of its own
-        raise RequestError(
-            f"guided_grammar is not valid GBNF: {str(error)[:500]}", "guided_grammar"
-        ) from None
 
 
 class ReplyGrammar:
@@ -56,8 +28,9 @@ class ReplyGrammar:
         self, schemas: Mapping[str, Mapping[str, Any]], *, several: bool, amid_text: bool
     ) -> None:
         """Calls of the tools with these names, each with arguments that fit its schema."""
-        heads = {name: _literal(f'\n{{"name": "{name}", "arguments": ') for name in schemas}
-        calls = [f"{heads[name]} {self._refer_to(json_rules(schema))}" for name, schema in schemas.items()]
+        heads = {name: literal(f'\n{{"name": "{name}", "arguments": ') for name in schemas}
+        arguments = {name: self._refer_to(arguments_rules(name, schema)) for name, schema in schemas.items()}
+        calls = [f"{heads[name]} {arguments[name]}" for name in schemas]
         self._rules.append(f'call: ({" | ".join(calls)}) "}}\\n" {self._tag(CALL_CLOSE)}')
         opening = self._tag(CALL_OPEN)
         more = f'("\\n" {opening} call)*' if several else ""
@@ -85,7 +58,7 @@ class ReplyGrammar:
         return f"@{name}"
 
     def _tag(self, tag: str) -> str:
-        return f"<[{self._added_tokens[tag]}]>" if tag in self._added_tokens else _literal(tag)
+        return f"<[{self._added_tokens[tag]}]>" if tag in self._added_tokens else literal(tag)
 
     def _text_through(self, name: str, tag: str) -> str:
         """A rule for any text, up to and with the first `tag`."""
@@ -95,12 +68,8 @@ class ReplyGrammar:
                 f"{name.upper()}: {_anything_but(tag)}",
             ]
         else:
-            self._rules.append(f"{name}[lazy]: /(?s:.*)/ {_literal(tag)}")
+            self._rules.append(f"{name}[lazy]: /(?s:.*)/ {literal(tag)}")
         return name
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _anything_but(tag: str) -> str:
