@@ -204,3 +204,30 @@ def test_a_tool_round_trip(client, choice):
 
 def test_auto_is_refused_where_the_template_cannot_show_tools(smol):
     assert "cannot show it tools" in smol.refusal(CHAT, messages=ASK, tools=[TOOL])["message"]
+
+
+@pytest.mark.parametrize("parameters", [{"type": "object", "properties": {}}, {"type": "object"}, None])
+def test_a_tool_with_no_parameters_gets_no_arguments(smol, parameters):
+    tool = {"type": "function", "function": {"name": "now", "parameters": parameters}}
+    choice = {"type": "function", "function": {"name": "now"}}
+    reply = smol.ok(CHAT, messages=ASK, tools=[tool], tool_choice=choice, n=4, seed=0, max_tokens=40)
+    for choice in reply["choices"]:
+        assert choice["message"]["tool_calls"][0]["function"]["arguments"] == "{}"
+
+
+def test_a_rule_does_not_swallow_what_follows_it(smol):
+    grammar = 'root ::= text "."\ntext ::= [^\\n]+'
+    choice = smol.complete(
+        "It was", guided_grammar=grammar, logit_bias={2: 100}, temperature=0, max_tokens=80
+    )
+    assert choice["finish_reason"] == "stop" and choice["text"].endswith(".")
+
+
+def test_a_tool_that_takes_any_keys_gets_none_twice(smol):
+    parameters = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 4}
+    tool = {"type": "function", "function": {"name": "count", "parameters": parameters}}
+    eager = {smol.ok("/tokenize", prompt=text)["tokens"][0]: bias for text, bias in [('":', 100), ("}}", 50)]}
+    fields = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": eager}
+    (choice,) = smol.ok(CHAT, messages=ASK, tools=[tool], temperature=0, max_tokens=100, **fields)["choices"]
+    pairs = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"], object_pairs_hook=list)
+    assert len(dict(pairs)) == len(pairs) >= 4

@@ -12,7 +12,8 @@ from tests.models import random_model, tiny_config
 from typica.kernels.cpu.backend import CpuKernels
 from typica.model.runner import Runner
 from typica.sampling import grammar as grammars
-from typica.sampling.grammar import Grammar, GrammarCompiler
+from typica.sampling.grammar import Grammar
+from typica.sampling.grammar_compiler import GrammarCompiler
 from typica.sampling.scores import Wanted
 from typica.text.grammars import ReplyGrammar, regex_rules
 from typica.text.tokenizer import byte_tokenizer

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
 from tests.models import random_model, tiny_config
-from typica.sampling.grammar import GrammarCompiler
+from typica.sampling.grammar_compiler import GrammarCompiler
 from typica.text.grammars import ReplyGrammar, regex_rules
 from typica.text.vocabulary import Vocabulary
 

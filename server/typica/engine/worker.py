@@ -5,7 +5,7 @@ import select
 import socket
 import sys
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 
 import torch
@@ -17,7 +17,8 @@ from typica.engine.messages import Cancel, DeviceFound, Event, Failed, Ready, Re
 from typica.engine.startup import find_device, start_engine
 from typica.errors import RequestError, TypicaError
 from typica.logs import configure_logging
-from typica.sampling.grammar import Grammar, GrammarCompiler
+from typica.sampling.grammar import Grammar
+from typica.sampling.grammar_compiler import GrammarCompiler
 from typica.text.tokenizer import load_tokenizer
 
 _COMPILER_POLL_SECONDS = 0.002
@@ -27,7 +28,6 @@ class Worker:
     def __init__(self, engine: Engine, compiler: GrammarCompiler, link: socket.socket) -> None:
         self._engine, self._compiler, self._link = engine, compiler, link
         self._inbox = Unframer()
-        self._thread = ThreadPoolExecutor(1)
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
 
     def run(self) -> None:
@@ -59,10 +59,7 @@ class Worker:
         elif message.grammar is None:
             self._engine.add(message)
         else:
-            self._compiling[message.id] = (
-                message,
-                self._thread.submit(self._compiler.compile, message.grammar),
-            )
+            self._compiling[message.id] = (message, self._compiler.submit(message.grammar))
 
     def _admit_compiled(self) -> list[Event]:
         failures: list[Event] = []

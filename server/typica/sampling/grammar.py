@@ -5,18 +5,13 @@ import os
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer
+from llguidance import LLMatcher
 
-from typica.errors import RequestError
 from typica.kernels.transfer import Array
-from typica.sampling.grammar_trial import GrammarTrial, new_matcher
 
-_CACHED_GRAMMARS = 32
 _SLOW_MASK_SECONDS = 0.002
 _SLOW_STEP_SECONDS = 0.01  # for all of a request's masks
 
@@ -97,28 +92,3 @@ class Grammar:
         mask = words[: math.ceil(self._vocab_size / 32)]
         # Past a limit the matcher allows the end of the reply, which would then pass for complete.
         return np.zeros_like(mask) if self._matcher.is_error() else mask
-
-
-class GrammarCompiler:
-    """Compiling may take seconds, and releases the interpreter meanwhile: call it from one other thread."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_ids
-        self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
-
-    @cached_property
-    def _tools(self) -> tuple[LLTokenizer, GrammarTrial]:
-        size = max(self._vocab_size, self._tokenizer.get_vocab_size())
-        arguments: list[Any] = [self._tokenizer.to_str(), size, sorted(self._end_ids)]
-        try:
-            return LLTokenizer(*arguments), GrammarTrial(arguments)
-        except ValueError as error:
-            raise RequestError(f"This model's tokenizer cannot be held to a grammar: {error}") from error
-
-    def _compile(self, source: str) -> Grammar:
-        trie, trial = self._tools
-        trial.survive(source)
-        grammar = Grammar(new_matcher(trie, source), self._vocab_size)
-        if grammar.failure:
-            raise RequestError(grammar.failure)
-        return grammar
