@@ -104,6 +104,11 @@ def test_a_grammar_starts_after_the_thinking(scripted, ending, thought):
     )
 
 
+def test_stop_strings_apply_to_the_content_and_not_to_the_thinking(scripted):
+    reply = message(scripted, stop=["a tool", "look"])
+    assert (reply["reasoning_content"], reply["content"].strip()) == ("Hm, a tool.", "I will")
+
+
 def test_a_required_call_comes_after_the_thinking(scripted):
     reply = message(scripted, tools=[TOOL], tool_choice="required")
     assert (reply["reasoning_content"], reply["content"]) == ("Hm, a tool.", None)

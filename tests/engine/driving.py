@@ -35,7 +35,7 @@ def new_engine(decoder, tokenizer=None, *, blocks=64, sequences=16, tokens=256, 
 def request(id, prompt, max_tokens=8, n=1, seed=0, **fields):
     params = SamplingParams(**{name: fields.pop(name) for name in list(fields) if name in OFF})
     tokens = array("i", prompt)
-    prompts = [Prompt(tokens, seed, choice) for choice in range(n)]
+    prompts = [Prompt(tokens, seed + 2**32 * choice, choice) for choice in range(n)]
     return Request(id=id, prompts=prompts, params=params, max_tokens=max_tokens, **fields)
 
 

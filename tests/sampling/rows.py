@@ -19,7 +19,7 @@ def state(prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), vocab_size=8, 
         params,
         array("i", [*prompt, *reply]),
         prompt_length=len(prompt),
-        stream=stream_of(seed, 0, prompt_digest(array("i", prompt))),
+        stream=stream_of(seed, prompt_digest(array("i", prompt))),
         bans=Bans(params, end_ids, (), vocab_size),
         dry_breakers=frozenset(breakers),
     )

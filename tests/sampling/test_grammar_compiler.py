@@ -3,7 +3,6 @@
 import shutil
 import sys
 
-import numpy as np
 import psutil
 import pytest
 
@@ -86,8 +85,7 @@ def test_an_unexpected_error_is_the_requests_own(compiler, monkeypatch):
 
 
 def allows(grammar, token):
-    mask = np.zeros(9, np.int32)
-    grammar.write_mask(mask)
+    mask = grammar.mask()
     return bool(mask[token // 32] >> (token % 32) & 1)
 
 
@@ -111,11 +109,11 @@ def test_a_call_repeats_no_key_of_a_dictionary(compiler):
         )
 
     distinct = r'{"a": "a", "ab": {"a": ["a", "a", {"a": 1}, {"a": 1}]}, "a\"": "\\", "name": "\"a\": "}'
-    assert takes(compiled.fresh_copy(), calls(distinct, distinct))
+    assert takes(*compiled.copies(1), calls(distinct, distinct))
     for repeated in ['{"a": 1, "a": 2}', '{"a": {"b": []},"a": 2}', '{"x": [{"": 1, "": 1}]}']:
-        assert not takes(compiled.fresh_copy(), calls(repeated))
+        assert not takes(*compiled.copies(1), calls(repeated))
 
-    grammar = compiled.fresh_copy()
+    (grammar,) = compiled.copies(1)
     assert takes(grammar, '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": 1')
     grammar.roll_back(len('"b": 1'))
     assert takes(grammar, '"b": 1, "a') and not takes(grammar, '"')

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from typica.text.parsing import TagParser, Thinking
+from typica.text.phrases import Phrases
 from typica.text.reply import Banned, ReplyRules, ReplyText, Stopped
 
 LETTERS = "abAß中😀 "
@@ -123,3 +124,14 @@ def test_stop_strings_apply_to_the_content_alone(tokens, has_begun):
 def test_a_character_that_the_prompt_began_is_completed():
     reply = ReplyText(ReplyRules(), unfinished="中".encode()[:2])
     assert until_stopped(reply, ["中".encode()[2:], b"a"]) == ("中a", False)
+
+
+def test_a_long_near_match_costs_work_in_proportion_to_the_new_text(monkeypatch):
+    phrase, looks = "-" * 255 + "x", []
+    rules = ReplyRules([phrase], [phrase])
+    starts_a_phrase = Phrases._starts_a_phrase
+    monkeypatch.setattr(Phrases, "_starts_a_phrase", lambda *both: looks.append(1) or starts_a_phrase(*both))
+    reply = ReplyText(rules)
+    for _ in range(200):
+        reply.push(None, b"-" * 16)
+    assert 200 * 16 < len(looks) <= 200 * 16 * 3 * 2  # three searches, each a step on and one back

@@ -65,6 +65,7 @@ def _plan(body: ChatBody, service: Service) -> Plan:
         alternatives=body.top_logprobs if wants_logprobs else None,
         grammar=form.grammar,
         hidden_ids=form.hidden_ids,
+        thinking=form.thinking,
         id_prefix="chatcmpl",
         whole_object="chat.completion",
         chunk_object="chat.completion.chunk",

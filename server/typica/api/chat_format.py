@@ -8,17 +8,17 @@ from typing import Any, Literal, NamedTuple
 from typica.api.chat_schemas import ChatBody, NamedTool
 from typica.api.schemas import grammar_too_large
 from typica.api.service import Service
+from typica.api.thinking_switch import thinking_tags
 from typica.errors import RequestError
 from typica.text.grammars import ReplyGrammar
 from typica.text.parsing import CALL_CLOSE, CALL_OPEN, ReplyParser, TagParser, TemplateParser, Thinking
-
-_THINK = Thinking("<think>", "</think>")
 
 
 class ReplyFormat(NamedTuple):
     grammar: str | None
     new_parser: Callable[[], ReplyParser]
     hidden_ids: frozenset[int]
+    thinking: Thinking | None
 
 
 def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
@@ -42,21 +42,20 @@ def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
             raise grammar_too_large(max_size)
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
         grammar.allow_calls(schemas, several=several, amid_text=is_optional and not answer)
-    thinking = _thinking(body, prompt, service, response_template)
+    thinking = _thinking(body, prompt, service)
     source = grammar.source(thinking)
 
     if response_template and source is None:
         tools: dict[str, Any] = {"tools": template_tools(body)} if schemas else {}
         new_parser = partial(service.tokenizer.get_response_parser, prefix=prompt, **tools)
-        return ReplyFormat(None, lambda: TemplateParser(new_parser()), frozenset())
+        return ReplyFormat(None, lambda: TemplateParser(new_parser()), frozenset(), thinking)
     calls: Literal["none", "first", "anywhere"] = "none"
     if schemas:
         calls = "anywhere" if is_optional and not answer else "first"
     tags = [*(thinking[:2] if thinking else ()), *((CALL_OPEN, CALL_CLOSE) if schemas else ())]
     hidden = vocabulary.special_ids - {vocabulary.added_ids.get(tag) for tag in tags}
-    return ReplyFormat(
-        source, partial(TagParser, thinking, calls), hidden if body.skip_special_tokens else frozenset()
-    )
+    hidden_ids = hidden if body.skip_special_tokens else frozenset()
+    return ReplyFormat(source, partial(TagParser, thinking, calls), hidden_ids, thinking)
 
 
 def template_tools(body: ChatBody) -> list[dict[str, Any]] | None:
@@ -98,15 +97,10 @@ def _check_auto(service: Service, *, has_own_parser: bool) -> None:
     )
 
 
-def _thinking(body: ChatBody, prompt: str, service: Service, response_template: Any) -> Thinking | None:
+def _thinking(body: ChatBody, prompt: str, service: Service) -> Thinking | None:
     """The tags of the thinking that this reply may start with, if the model thinks."""
-    fields = response_template["fields"] if response_template else {}
-    field = fields.get("reasoning_content") or fields.get("thinking") or {}
-    if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-        thinking = Thinking(field["open"].strip(), field["close"].strip())
-    elif _THINK.close in service.chat.source or _THINK.close in service.vocabulary.added_ids:
-        thinking = _THINK
-    else:
+    thinking = thinking_tags(service)
+    if thinking is None:
         return None
     if body.continue_final_message:
         final = body.messages[-1].content

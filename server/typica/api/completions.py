@@ -64,7 +64,7 @@ class CompletionBody(GenerationBody):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     """Report each token's log-probability, and those of this many alternatives."""
     add_bos_token: bool = Field(True, **also("add_bos_token", "add_special_tokens"))
-    """Let the tokenizer put its BOS token before a text prompt, if it does so at all."""
+    """Start a text prompt with BOS, if the tokenizer or the chat template does so."""
 
 
 @router.post("/v1/completions", summary="Continue a prompt")

@@ -55,7 +55,7 @@ class CandidatesBody(SeededBody, SamplingParams):
     prompt: OnePrompt
     """Text or token ids."""
     add_bos_token: bool = Field(True, **also("add_bos_token", "add_special_tokens"))
-    """Let the tokenizer put its BOS token before a text prompt, if it does so at all."""
+    """Start a text prompt with BOS, if the tokenizer or the chat template does so."""
 
 
 @router.get("/", include_in_schema=False)
@@ -93,7 +93,7 @@ async def analyze(body: AnalyzeBody, http: Request) -> Analysis:
 def _tokens_to_analyze(text: str, service: Service) -> "array[int]":
     with at_most(limit := service.settings.max_analyze_tokens, "text", "--max-analyze-tokens"):
         encoded = service.encoder.encode(text, limit, add_special_tokens=True)
-        tokens = service.encoder.segment(encoded, limit, dropout=0, seed=0, choice=0)
+        tokens = service.encoder.segment(encoded, limit, dropout=0, seed=0)
     service.check_ids(tokens, "text")
     if len(tokens) < 2:
         raise RequestError("The text is too short: the first token has no score, so it takes two.", "text")

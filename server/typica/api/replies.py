@@ -31,6 +31,7 @@ from typica.engine.messages import Event, Failed, Finished, Prompt, PromptScored
 from typica.errors import RequestError
 from typica.sampling.params import SamplingParams
 from typica.sampling.scores import Score, Wanted
+from typica.text.parsing import Thinking
 from typica.text.vocabulary import Vocabulary
 
 Delta = dict[str, Any]
@@ -71,6 +72,7 @@ class Plan:
     scores_prompt: bool = False
     grammar: str | None
     hidden_ids: frozenset[int]
+    thinking: Thinking | None = None
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -103,6 +105,7 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
         stop_token_ids=frozenset(body.stop_token_ids),
         include_stop=body.include_stop_str_in_output,
         hidden_ids=plan.hidden_ids,
+        thinking=plan.thinking,
         grammar=plan.grammar,
         scores=Wanted(plan.alternatives or 0, kept=body.trace) if wants_scores else None,
         prompt_scores=Wanted(plan.alternatives or 0) if plan.scores_prompt else None,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import to_json
 
 from typica.api.policy import Lenient, RequestBody
 from typica.errors import RequestError
@@ -105,7 +106,8 @@ class GenerationBody(SeededBody, SamplingParams):
         )
         if len(given) > 1:
             raise RequestError(f"`{given[0]}` and `{given[1]}` cannot both apply: send one.", given[1])
-        if len(self.guided_grammar) > max_size:  # before it is converted
+        schema = wanted.json_schema.schema_ if wanted.json_schema else self.guided_json
+        if max(len(self.guided_grammar), len(to_json(schema))) > max_size:  # before it is converted
             raise grammar_too_large(max_size)
         if wanted.type == "json_object":
             return grammars.json_rules({"type": "object"})

@@ -41,7 +41,7 @@ class Service:
             except RequestError as error:
                 raise TypicaError(f"{settings.presets}, preset {name!r}: {error}") from None
         self.vocabulary = Vocabulary(tokenizer)
-        self.encoder = PromptEncoder(tokenizer)
+        self.encoder = PromptEncoder(tokenizer, chat_template)
         self.chat = ChatTemplate(tokenizer, self.encoder, chat_template)
         self.engine = EngineClient(settings.max_unread_tokens)
         self.memory = ClientMemory(int(settings.max_client_memory_mb * 2**20), self.engine.unsent_bytes)
@@ -99,7 +99,7 @@ class Service:
                 )
             prompt = Encoded([self.tokenizer.bos_token_id], [None])
         self.check_ids(prompt.ids, "prompt")
-        segment = partial(self.encoder.segment, prompt, self.limits.context, dropout, choice=0)
+        segment = partial(self.encoder.segment, prompt, self.limits.context, dropout)
         seeds = [_seed_of_choice(seed, choice) for choice in range(n)]
         segmentations = list(map(segment, seeds)) if dropout else [segment(seed)] * n
         return [messages.Prompt(segmentations[choice], seeds[choice], choice) for choice in range(n)]

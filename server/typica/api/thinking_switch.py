@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from typica.api.chat_schemas import ChatBody
 from typica.api.service import Service
 from typica.errors import RequestError
+from typica.text.parsing import Thinking
 
+_THINK = Thinking("<think>", "</think>")
 _VARIABLES = ("enable_thinking", "thinking")  # Qwen's templates read the first, and DeepSeek's the second
 
 
@@ -34,16 +36,26 @@ def thinking_bans(body: ChatBody, prompt: str, service: Service) -> list[int]:
     switch = _switch_of(body)
     if switch is None or _template_has_switch(service):
         return []
-    tag = _opening_tag(service)
-    if tag is None:
-        if switch.is_on:
-            raise _refusal(switch, "this model does not think")
+    tags = thinking_tags(service)
+    thinks = bool(tags or _thinking_field(service))
+    if switch.is_on and not thinks:
+        raise _refusal(switch, "this model does not think")
+    if switch.is_on or not thinks:
         return []
-    if switch.is_on:
-        return []
-    if tag not in service.vocabulary.added_ids or prompt.rstrip().endswith(tag):
+    added_ids = service.vocabulary.added_ids
+    if tags is None or tags.open not in added_ids or prompt.rstrip().endswith(tags.open):
         raise _refusal(switch, "this model's chat template cannot switch its thinking off")
-    return [service.vocabulary.added_ids[tag]]
+    return [added_ids[tags.open]]
+
+
+def thinking_tags(service: Service) -> Thinking | None:
+    """None if the model does not think, or does so with no fixed tags."""
+    field = _thinking_field(service)
+    if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
+        return Thinking(field["open"].strip(), field["close"].strip())
+    if _THINK.close in service.chat.source or _THINK.close in service.vocabulary.added_ids:
+        return _THINK
+    return None
 
 
 def _switch_of(body: ChatBody) -> _Switch | None:
@@ -73,16 +85,11 @@ def _template_has_switch(service: Service) -> bool:
         return _VARIABLES[0] in service.chat.source
 
 
-def _opening_tag(service: Service) -> str | None:
-    """None if the model does not think, and empty if it does so with no fixed tag."""
+def _thinking_field(service: Service) -> dict[str, Any]:
+    """What the tokenizer's `response_template` says of thinking."""
     response_template = getattr(service.tokenizer, "response_template", None)
     fields = response_template["fields"] if response_template else {}
-    if field := fields.get("reasoning_content") or fields.get("thinking"):
-        tag = field.get("open")
-        return tag.strip() if isinstance(tag, str) else ""
-    if "</think>" in service.chat.source or "</think>" in service.vocabulary.added_ids:
-        return "<think>"
-    return None
+    return fields.get("reasoning_content") or fields.get("thinking") or {}
 
 
 def _refusal(switch: _Switch, reason: str) -> RequestError:

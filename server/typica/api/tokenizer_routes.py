@@ -22,7 +22,7 @@ class TokenizeBody(SeededBody):
     prompt: str = Field(**also("prompt", "text", "content"))
     """The text. Special tokens in it are read as such."""
     add_special_tokens: bool = Field(False, **also("add_special_tokens", "add_bos_token", "add_special"))
-    """Let the tokenizer add its BOS token."""
+    """Start with BOS, if the tokenizer or the chat template does so."""
     bpe_dropout: float = SamplingParams.model_fields["bpe_dropout"]  # type: ignore[assignment]
 
     def dropout_under(self, preset: SamplingParams | None) -> float:
@@ -43,7 +43,7 @@ def tokenize(body: TokenizeBody, http: Request) -> Response:
     limit, dropout = service.settings.max_tokenize_tokens, body.dropout_under(service.preset_of(body.model))
     with at_most(limit, "prompt", _LIMIT_OPTION):
         encoded = service.encoder.encode(body.prompt, limit, add_special_tokens=body.add_special_tokens)
-        tokens = service.encoder.segment(encoded, limit, dropout, body.chosen_seed(), choice=0).tolist()
+        tokens = service.encoder.segment(encoded, limit, dropout, body.chosen_seed()).tolist()
     result = {
         "tokens": tokens,
         "pieces": list(map(service.vocabulary.text_of, tokens)),

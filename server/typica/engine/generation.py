@@ -79,7 +79,7 @@ class Generation:
             request.params,
             array("i", prompt.tokens),
             prompt_length=len(prompt.tokens),
-            stream=stream_of(prompt.seed, prompt.choice, digest),
+            stream=stream_of(prompt.seed, digest),
             bans=rules.bans,
             newline=rules.newline,
             dry_breakers=rules.dry_breakers,

@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length", "content_filter"]
 class Prompt(NamedTuple):
     tokens: "array[int]"
     seed: int = 0
-    choice: int = 0  # which of a prompt's `n` replies this is: part of the key to its random numbers
+    choice: int = 0  # which of a prompt's `n` replies this is; usage counts the prompt for the first
     unscored: int = 1  # how many tokens at its start get no score
 
 

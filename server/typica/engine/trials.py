@@ -49,7 +49,7 @@ def warm_up(engine: Engine) -> None:
 
 
 def _run(engine: Engine, sequences: int, length: int, alternatives: int) -> None:
-    prompts = [Prompt(array("i", [0]) * length, choice=choice) for choice in range(sequences)]
+    prompts = [Prompt(array("i", [0]) * length, seed) for seed in range(sequences)]
     request = Request(
         id=-1,
         prompts=prompts,

@@ -201,7 +201,8 @@ class SamplingParams(BaseModel):
 
     @cached_property
     def banned_ids(self) -> NDArray[np.int32]:
-        return np.unique(np.array(self.custom_token_bans, np.int32))
+        by_bias = [token for token, bias in self.logit_bias.items() if bias is False]
+        return np.array([*self.custom_token_bans, *by_bias], np.int32)
 
     @cached_property
     def biases(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:

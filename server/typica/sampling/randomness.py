@@ -1,11 +1,10 @@
 """The random numbers of a reply. They depend on nothing else in the batch, nor on how it was scheduled.
 
-A reply has a stream: a hash of its seed, its choice and its prompt. Each number is a hash of that stream,
+A reply has a stream: a hash of its seed and its prompt. Each number is a hash of that stream,
 the token's place in the reply, the number of retries so far, and the purpose.
 """
 
 import hashlib
-import struct
 from array import array
 from enum import IntEnum
 
@@ -25,9 +24,9 @@ def prompt_digest(prompt: "array[int]") -> bytes:
     return hashlib.sha256(prompt).digest()
 
 
-def stream_of(seed: int, choice: int, digest: bytes) -> int:
+def stream_of(seed: int, digest: bytes) -> int:
     """The prompt counts, or one seed over many prompts would favour the same token at the same place."""
-    key = struct.pack("<2Q", seed % 2**64, choice) + digest
+    key = (seed % 2**64).to_bytes(8) + digest
     return int.from_bytes(hashlib.sha256(key).digest()[:8])
 
 

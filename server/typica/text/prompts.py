@@ -56,12 +56,16 @@ class PromptEncoder:
         bos = self._tokenizer.bos_token_id
         if ids[:2] == [bos, bos] and words[0] is None:  # the text brought its own
             ids, words = ids[1:], words[1:]
+        if ids[-1:] == [self._tokenizer.eos_token_id] and encoding.sequence_ids[-1] is None and text:
+            # A tokenizer that was saved for training ends each text, and a prompt is to go on.
+            ids = ids[:-1]
+            words = words[:-1]
         if add_special_tokens and self._needs_bos and ids[:1] != [bos]:
             ids = [bos, *ids]
             words = [None, *words]
         return Encoded(ids, words, text)
 
-    def segment(self, prompt: Encoded, limit: int, dropout: float, seed: int, choice: int) -> "array[int]":
+    def segment(self, prompt: Encoded, limit: int, dropout: float, seed: int) -> "array[int]":
         """The tokens that are really run."""
         ids = prompt.ids
         if dropout and len(ids) <= limit:
@@ -69,7 +73,7 @@ class PromptEncoder:
                 raise RequestError(
                     "bpe_dropout needs a prompt as text: token ids are already segmented.", "bpe_dropout"
                 )
-            ids = self._dropout.resegment(ids, dropout, words=prompt.words, seed=seed, sample=choice)
+            ids = self._dropout.resegment(ids, dropout, words=prompt.words, seed=seed)
         if len(ids) > limit:
             raise TooManyTokens(len(ids))
         return array("i", ids)

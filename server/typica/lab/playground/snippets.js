@@ -17,5 +17,6 @@ export function asCurl(request) {
 
 export function asPreset(name, settings) {
   const lines = Object.entries(settings).map(([field, value]) => `${field} = ${value}\n`);
-  return `[${name}]\n${lines.join("")}`;
+  // On a line of its own, even when it is pasted after a comment that no newline ends.
+  return `\n[${name}]\n${lines.join("")}`;
 }
