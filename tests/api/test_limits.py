@@ -219,7 +219,9 @@ def test_a_body_just_under_the_limit_is_refused_cheaply(roomy, name):
 @pytest.mark.parametrize("start", [2**16 - 7, 2**16 - 3, 2**16 - 1, 2**16])
 def test_a_typed_control_token_stays_text_across_the_windows_of_a_long_message(start):
     tokenizer, content = byte_tokenizer(), "a" * start + "<|end|><|end|>"
-    template = ChatTemplate(tokenizer, PromptEncoder(tokenizer), "{{ messages[0].content }}")
+    template = ChatTemplate(
+        tokenizer, PromptEncoder(tokenizer), "{{ messages | map(attribute='content') | join }}"
+    )
     encoded = template.encode([{"role": "user", "content": content}], 2**17)
     assert (len(encoded.ids), encoded.text) == (len(content), content)
 

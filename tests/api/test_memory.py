@@ -76,10 +76,19 @@ def test_bodies_count_while_they_arrive(server):
         server.ok(COMPLETIONS, **SHORT)
 
 
-def test_an_unread_stream_is_dropped_and_one_that_is_read_may_pass_the_bound_in_all(server):
+def test_the_choices_of_an_unread_stream_hold_their_prompts_scores_once(server):
+    before = server.metric("typica_time_to_first_token_seconds_count")
     unread = open_stream(server.http, **SCORED, n=128)
+    wait_for(lambda: server.metric("typica_time_to_first_token_seconds_count") > before)
+    wait_for(lambda: not server.metric("typica_requests_running") + server.metric("typica_requests_waiting"))
+    assert 0 < server.metric(HELD) < BOUND / 4
+    unread.close()
+
+
+def test_an_unread_stream_is_dropped_and_one_that_is_read_may_pass_the_bound_in_all(server):
+    unread = open_stream(server.http, **SCORED | {"prompt": [SCORED["prompt"]] * 128})
     logged = f"id={unread.headers['X-Request-Id']} code=memory_full"
-    events = server.events(COMPLETIONS, **SCORED, n=12)
+    events = server.events(COMPLETIONS, **SCORED | {"prompt": [SCORED["prompt"]] * 6}, n=2)
     assert (
         sum(
             len(event["choices"][0]["logprobs"]["tokens"])

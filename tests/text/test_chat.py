@@ -79,7 +79,7 @@ def test_dropout_touches_message_text_alone_and_keeps_earlier_turns():
 
     def run(messages, p):
         encoded = template_of(tokenizer).encode(messages, 999, for_dropout=True)
-        return encoder.segment(encoded, 999, p, seed=3, choice=0).tolist()
+        return encoder.segment(encoded, 999, p, seed=3).tolist()
 
     pieces = "|".join(Vocabulary(tokenizer).texts_of(run(first, 1.0)))
     assert "|\n|h|e|l|l|o|<|im_end|>|" in pieces and "|system|" in pieces and "|user|" in pieces

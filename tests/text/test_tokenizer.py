@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 
@@ -112,6 +112,17 @@ def test_the_operators_template_tells_of_bos_only_where_the_model_has_none():
     override = "{{ bos_token }}" + TURNS
     assert completion_prompt(leaving_bos_to(None), "Hi", override) == "<bos>Hi"
     assert completion_prompt(leaving_bos_to(TURNS), "Hi", override) == "Hi"
+
+
+def test_a_prompt_gets_no_end_token_that_its_text_does_not_hold():
+    tokenizer = byte_tokenizer()
+    end = tokenizer.eos_token_id
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A <|end|>", special_tokens=[("<|end|>", end)]
+    )
+    encoder = PromptEncoder(tokenizer)
+    ends = [encoder.encode(text, 9, add_special_tokens=True).ids.count(end) for text in ("a", "a<|end|>")]
+    assert ends == [0, 1]
 
 
 def test_bos_is_not_added_twice_nor_to_smollm2():

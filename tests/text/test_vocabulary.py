@@ -60,6 +60,4 @@ def test_a_prompt_gets_one_bos_at_most(text, add, count):
 def test_dropout_says_why_it_cannot_apply():
     encoder = PromptEncoder(load_tokenizer("google-bert/bert-base-uncased"))
     with pytest.raises(RequestError, match="needs a BPE tokenizer, and this one is WordPiece"):
-        encoder.segment(
-            encoder.encode("words", 9, add_special_tokens=False), 9, dropout=0.1, seed=0, choice=0
-        )
+        encoder.segment(encoder.encode("words", 9, add_special_tokens=False), 9, dropout=0.1, seed=0)

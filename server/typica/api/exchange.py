@@ -5,7 +5,7 @@ import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any, Self
 
 from fastapi import Request
@@ -16,7 +16,7 @@ from typica.api.footprint import ReplyCost
 from typica.api.memory import Account
 from typica.api.service import service_of
 from typica.engine import messages
-from typica.engine.messages import Event, Finished, PromptScored, Token
+from typica.engine.messages import Event, Finished, Prompt, PromptScored, Token
 from typica.errors import RequestError
 
 _ADVICE = (
@@ -24,9 +24,18 @@ _ADVICE = (
 )
 
 
-def _hold(account: Account, per_token: int, event: Event) -> None:
-    tokens = len(event.scores) if isinstance(event, PromptScored) else 1
-    account.hold(tokens * per_token)
+def _hold(account: Account, per_token: int, pays_for_scores: list[bool], event: Event) -> None:
+    if not isinstance(event, PromptScored):
+        account.hold(per_token)
+    elif pays_for_scores[event.sequence]:
+        account.hold(len(event.scores) * per_token)
+
+
+def _who_pays_for_scores(prompts: list[Prompt], cost: ReplyCost) -> list[bool]:
+    """A stream's choices share their prompt's scores until each is written, so only the last one pays."""
+    if not cost.is_streamed:
+        return [True] * len(prompts)
+    return [*(prompt.tokens is not after.tokens for prompt, after in pairwise(prompts)), True]
 
 
 class Exchange:
@@ -41,8 +50,9 @@ class Exchange:
         self._cost = cost
         self._reserve(service.limits.context)
         self._submission = self._engine.submit(self.request)
+        self.pays_for_scores = _who_pays_for_scores(self.request.prompts, cost)
         # A method here would make a cycle, and keep the prompts until the next full collection.
-        self._submission.on_queued = partial(_hold, self._account, cost.per_token)
+        self._submission.on_queued = partial(_hold, self._account, cost.per_token, self.pays_for_scores)
         self._account.fail = self._fail
         http.state.preparation.close()  # the next large request need not wait for this one's reply
         prompts = self.request.prompts

@@ -207,7 +207,9 @@ class _Speaker:
         self._tokens_in_write = 0
         for event in events:
             if isinstance(event, (Token, Finished)):
-                self._tokens_in_write += 1 + len(self._unopened.get(event.sequence, ()))
+                self._tokens_in_write += 1
+                if self._exchange.pays_for_scores[event.sequence]:
+                    self._tokens_in_write += len(self._unopened.get(event.sequence, ()))
             for delta in self._deltas(event):
                 data += self._event([delta], with_usage)
             if len(data) >= WRITE_SIZE:
