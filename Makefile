@@ -56,5 +56,6 @@ gpu: GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu: export PYTHONPATH := server$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu: export HF_HUB_OFFLINE := 1
 gpu:
-	$(GPU_PYTHON) -m pytest -q -m cuda --ignore tests/api --ignore tests/lab --ignore tests/kernels/test_cuda_compile.py
+	$(GPU_PYTHON) -m pytest -q -m cuda tests/cuda_path tests/engine tests/kernels tests/model tests/sampling tests/test_cli_doctor.py \
+		--ignore tests/kernels/test_cuda_compile.py
 	$(GPU_PYTHON) -m benchmarks.gpu

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.sampler import EXTENDED
+from benchmarks.sampler import EXTENDED, PENALTIES
 from benchmarks.shapes import LLAMA_8B
 from benchmarks.tables import print_head, print_row
 from typica.engine.channel import frame
@@ -26,7 +26,6 @@ from typica.sampling.state import NotableTokens
 from typica.text.tokenizer import byte_tokenizer
 from typica.text.vocabulary import Vocabulary
 
-PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2}
 # Sampling, and stop strings.
 WORKLOADS = {
     "typical": (EXTENDED, ()),

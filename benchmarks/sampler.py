@@ -18,6 +18,7 @@ from typica.sampling.sampler import Sampler
 from typica.sampling.state import NotableTokens, SamplingState
 
 EXTENDED = {"typical_p": 0.5, "typical_p_sigma": 0.5, "typical_p_lambda": 1.5, "typical_p_delta": 0.2}
+PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2}
 
 
 def median_seconds(sample, buffer, batches):

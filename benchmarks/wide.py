@@ -17,11 +17,10 @@ import uvloop
 from benchmarks import servers
 from benchmarks.floors import best_seconds
 from benchmarks.prose import MODEL, Prose, add_texts_option
-from benchmarks.sampler import EXTENDED
+from benchmarks.sampler import EXTENDED, PENALTIES
 from benchmarks.tables import print_head, print_row
 
 GREEDY = {"temperature": 0}
-PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2}
 WRITERS = {"dry_multiplier": 0.8, "xtc_probability": 0.5, **PENALTIES, **EXTENDED}
 RECORDS = {
     "type": "array",

@@ -84,4 +84,5 @@ def _capture_graphs(engine: Engine, backend: Backend) -> None:
             f"A graph failed ({first_line(error)}). If memory ran out, lower --gpu-memory-utilization or "
             "--kv-cache-gb; otherwise please report it."
         )
-    devices.release_reserve(backend.kernels.device)
+    else:  # after a failed capture, torch's allocator may believe that it is still under way, and refuse this
+        devices.release_reserve(backend.kernels.device)

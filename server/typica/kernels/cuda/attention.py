@@ -74,7 +74,8 @@ class PagedAttention:
         tile_tokens = 1 if decode else tiling.rows // group
         most_tiles = sequences if decode else len(queries) // tile_tokens + sequences
         programs = _DECODE_PROGRAMS if decode else _PREFILL_PROGRAMS
-        splits = min(max(programs // attention.kv_heads, 1), most_tiles * _PARTS_FOR_EACH_TILE)
+        useful_parts = min(triton.cdiv(table_width * BLOCK_SIZE, tiling.shortest_part), _PARTS_FOR_EACH_TILE)
+        splits = min(max(programs // attention.kv_heads, 1), most_tiles * useful_parts)
 
         # A tile that is split is longer than a part, so rounding up at most doubles the number of parts.
         partial_rows = 2 * splits * attention.heads * tile_tokens

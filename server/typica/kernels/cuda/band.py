@@ -21,7 +21,7 @@ from typica.kernels.cuda.elementwise import INFINITY, is_finite
 from typica.kernels.operands import Band
 
 _PIVOTS = tl.constexpr(16)
-_TILE = tl.constexpr(2048)  # of the list of undecided tokens
+_TILE = tl.constexpr(1024)  # of the list of undecided tokens
 _ONE = tl.constexpr(2.0**42)  # a weight of 1 in fixed point: counts up to two million fit in int64
 
 # Distances, as bits.
