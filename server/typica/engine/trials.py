@@ -28,13 +28,11 @@ _EVERY_SAMPLER = SamplingParams(
 
 
 def run_largest_steps(capacity: Capacity, new_engine: Callable[..., Engine]) -> None:
-    """A full step of prompts that are scored, and a full batch with every sampler and score."""
-    length = min(capacity.max_tokens, capacity.context - 1)
-    prompts = min(math.ceil(capacity.max_tokens / length), capacity.max_sequences)
+    """On an engine of their own, whose cache is just large enough for them."""
+    prompts, length = _full_step(capacity)
     blocks = max(prompts * math.ceil((length + 1) / BLOCK_SIZE), capacity.max_sequences)
     engine = new_engine(capacity._replace(blocks=blocks), replay=False)
-    _run(engine, prompts, length, alternatives=20)
-    _run(engine, capacity.max_sequences, 1, alternatives=20)
+    _run_largest(engine)
     # The real engine's buffers are to take the place of these, which its cached steps hold in a cycle.
     del engine
     gc.collect()
@@ -42,10 +40,25 @@ def run_largest_steps(capacity: Capacity, new_engine: Callable[..., Engine]) -> 
 
 def warm_up(engine: Engine) -> None:
     """So that no request waits for a compiler, an index, or the first pages of the cache."""
+    if engine.kernels.device.type == "cuda":
+        # torch then carves every later step out of these blocks. Met in any order, they would take more.
+        _run_largest(engine)
     _run(engine, 2, min(BLOCK_SIZE // 2, engine.capacity.context - 1), alternatives=2)
     engine.token_index.containing("warm")
     while engine.prepare_block():
         pass
+
+
+def _full_step(capacity: Capacity) -> tuple[int, int]:
+    """How many prompts of what length fill a step."""
+    length = min(capacity.max_tokens, capacity.context - 1)
+    return min(math.ceil(capacity.max_tokens / length), capacity.max_sequences), length
+
+
+def _run_largest(engine: Engine) -> None:
+    """A full step of prompts that are scored, and a full batch with every sampler and score."""
+    _run(engine, *_full_step(engine.capacity), alternatives=20)
+    _run(engine, engine.capacity.max_sequences, 1, alternatives=20)
 
 
 def _run(engine: Engine, sequences: int, length: int, alternatives: int) -> None:
