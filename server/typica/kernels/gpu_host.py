@@ -85,13 +85,12 @@ class GpuHost:
     def _driver_problem(self, driver: Driver) -> str | None:
         needed = int(self.torch_cuda.split(".")[0]) if self.torch_cuda else 0
         if driver.cuda_major < needed:
-            newer = (
-                f"driver {OLDEST_DRIVER[needed]} or later" if needed in OLDEST_DRIVER else "a newer driver"
-            )
+            remedy = f"driver {OLDEST_DRIVER[needed]} or later" if needed in OLDEST_DRIVER else "a newer one"
+            if driver.cuda_major == 12:
+                remedy += ", or use Typica's build for CUDA 12 (docs/deployment.md)"
             return (
                 f"The NVIDIA driver is too old: it runs CUDA {driver.cuda_major}.{driver.cuda_minor}, and "
-                f"torch is built for CUDA {self.torch_cuda}. Install {newer}, or use Typica's build for "
-                "CUDA 12 (docs/deployment.md)."
+                f"torch is built for CUDA {self.torch_cuda}. Install {remedy}."
             )
         if driver.cards == 0 and self.visible_devices is not None:
             return (
