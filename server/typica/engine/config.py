@@ -30,6 +30,6 @@ class EngineConfig(BaseModel):
     kernels: Literal["tuned", "reference"] = "tuned"
     """reference runs plain torch, on any device."""
     graphs: bool = True
-    """Replay decode steps from CUDA graphs, or their counterpart on the CPU."""
+    """Replay steps from CUDA graphs, or their counterpart on the CPU."""
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy runs the model's config with random weights."""
