@@ -8,6 +8,7 @@ from pathlib import Path
 
 _VARIABLE = "SIMULATED_CUDA"
 _FOLDER = Path(__file__).parent
+_ROOT = _FOLDER.parents[1]
 _for_life = ExitStack()
 
 
@@ -16,7 +17,7 @@ def environment(report, card="RTX_4090", idle_kernels=()):
     settings = {"report": str(report), "card": card, "idle_kernels": list(idle_kernels)}
     return {
         _VARIABLE: json.dumps(settings),
-        "PYTHONPATH": os.pathsep.join([str(_FOLDER / "site"), str(_FOLDER.parents[1])]),
+        "PYTHONPATH": os.pathsep.join(map(str, [_FOLDER / "site", _ROOT, _ROOT / "server"])),
         "TRITON_INTERPRET": "1",
     }
 
