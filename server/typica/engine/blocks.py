@@ -34,9 +34,6 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
-    def is_held(self, block: int) -> bool:
-        return self._holders[block] > 0
-
     def holders(self, block: int) -> int:
         return self._holders[block]
 

@@ -152,7 +152,8 @@ class Scheduler:
 
     def _room_for(self, sequence: Sequence, cached: list[int]) -> list[Sequence] | None:
         """Which sequences must give way for this one to start, or None if a fair share would not do."""
-        short = self._blocks_lacking(sequence) - sum(map(self.pool.is_held, cached)) - self.pool.free
+        already_held = [block for block in cached if self.pool.holders(block)]
+        short = self._blocks_lacking(sequence) - len(already_held) - self.pool.free
         if short <= 0 and len(self.running) < self._max_sequences:
             return []
         if not self._can_displace(sequence.request):

@@ -1,7 +1,7 @@
 """Sets of tokens, and the masks of what a request's bans leave allowed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -30,13 +30,20 @@ class Bans:
     """What a request bans, as masks. All its choices share them. A mask is None where nothing is banned."""
 
     def __init__(
-        self, params: SamplingParams, end_of_sequence: Iterable[int], stop_ids: Iterable[int], vocab_size: int
+        self,
+        params: SamplingParams,
+        end_of_sequence: Collection[int],
+        stop_ids: Collection[int],
+        vocab_size: int,
     ) -> None:
         self.vocab_size = vocab_size
-        always = token_set(params.banned_ids) if len(params.banned_ids) else 0
-        ends = token_set(end_of_sequence) if params.ban_eos_token or params.min_tokens else 0
-        usual = always | ends if params.ban_eos_token else always
-        early = usual | ends | token_set(stop_ids) if params.min_tokens else usual
+        always = token_set(params.banned_ids)
+        usual = always
+        if params.ban_eos_token:
+            usual |= token_set(end_of_sequence)
+        early = usual
+        if params.min_tokens:
+            early |= token_set(end_of_sequence) | token_set(stop_ids)
         self.usual = self._mask(usual)
         self.before_min_tokens = self._mask(early)
         self.at_the_end = self._mask(always)  # for a reply whose grammar allows nothing more
