@@ -33,7 +33,10 @@ def subword_nmt(tokenizer: Tokenizer, texts: list[str]) -> Encoder:
     """subword-nmt with the same merges. It is handed the same words too, split before its clock starts."""
     merges = json.loads(tokenizer.to_str())["model"]["merges"]
     bpe = BPE(io.StringIO("#version: 0.1\n" + "\n".join(map(" ".join, merges))))
-    words = {text: [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] for text in texts}
+    words = {
+        text: [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+        for text in texts
+    }
     return lambda text: bpe.segment_tokens(words[text], dropout=P)
 
 
@@ -75,16 +78,26 @@ def time_long_words(dropout: BPEDropout, text: str) -> None:
     print(f"{'p':8}" + "".join(f"{size // 1000:9} KB" for size in sizes))
     for p in (P, 0.999):
         words = [(letters * (size // len(letters) + 1))[:size] for size in sizes]
-        times = [milliseconds(partial(dropout.encode, p=p, seed=0), [word], repeats=2) for word in words]
+        times = [
+            milliseconds(partial(dropout.encode, p=p, seed=0), [word], repeats=2)
+            for word in words
+        ]
         print(f"{p:<8}" + "".join(f"{time:9.0f} ms" for time in times))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the .txt files to encode")
-    parser.add_argument("--model", default="openai-community/gpt2", help="one with a byte-level tokenizer")
+    parser.add_argument(
+        "--model",
+        default="openai-community/gpt2",
+        help="one with a byte-level tokenizer",
+    )
     arguments = parser.parse_args()
-    files = {file.stem: file.read_text("utf-8-sig") for file in sorted(arguments.folder.glob("*.txt"))}
+    files = {
+        file.stem: file.read_text("utf-8-sig")
+        for file in sorted(arguments.folder.glob("*.txt"))
+    }
     if not files:
         parser.error(f"{arguments.folder} holds no .txt file")
 

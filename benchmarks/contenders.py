@@ -22,9 +22,14 @@ def over_http(server, *, has_typical=True):
         if typical and has_typical:
             sampling["typical_p"] = TYPICAL_P
         streams = server.streams(
-            [{"prompt": p, "max_tokens": new_tokens, "ignore_eos": True, **sampling} for p in prompts]
+            [
+                {"prompt": p, "max_tokens": new_tokens, "ignore_eos": True, **sampling}
+                for p in prompts
+            ]
         )
-        assert all(stream.usage["completion_tokens"] == new_tokens for stream in streams)
+        assert all(
+            stream.usage["completion_tokens"] == new_tokens for stream in streams
+        )
         return len(prompts) * new_tokens / servers.tokens_per_second(streams)
 
     return seconds
@@ -39,7 +44,15 @@ def typica(model, *options):
 @contextmanager
 def vllm(model, python):
     """It has no typical sampling, so it samples plainly. It is paused between turns, in case it polls."""
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
+    command = [
+        python,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        model,
+        "--host",
+        "127.0.0.1",
+    ]
     environment = {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     with servers.running(
         [*command, "--dtype", "bfloat16", "--generation-config", "vllm"], environment
@@ -58,13 +71,25 @@ def vllm(model, python):
 @contextmanager
 def llama_cpp(model, python, precision):
     """In process, with no HTTP to pay for, and one stream only."""
-    command = [python, str(Path(__file__).with_name("llama_cpp_peer.py")), model, precision, str(TYPICAL_P)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    command = [
+        python,
+        str(Path(__file__).with_name("llama_cpp_peer.py")),
+        model,
+        precision,
+        str(TYPICAL_P),
+    ]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
 
         def seconds(prompts, new_tokens, typical):
             if len(prompts) > 1:
                 return None
-            print(json.dumps([prompts[0], new_tokens, typical]), file=process.stdin, flush=True)
+            print(
+                json.dumps([prompts[0], new_tokens, typical]),
+                file=process.stdin,
+                flush=True,
+            )
             return float(process.stdout.readline())
 
         yield seconds
@@ -72,9 +97,17 @@ def llama_cpp(model, python, precision):
 
 def transformers_generate(model, tokenizer):
     def seconds(prompts, new_tokens, typical):
-        sampling = {"do_sample": True, "typical_p": TYPICAL_P, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
+        sampling = {
+            "do_sample": True,
+            "typical_p": TYPICAL_P,
+            "top_k": 0,
+            "top_p": 1.0,
+            "temperature": 1.0,
+        }
         began = time.perf_counter()
-        inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left").to(model.device)
+        inputs = tokenizer(
+            prompts, return_tensors="pt", padding=True, padding_side="left"
+        ).to(model.device)
         model.generate(
             **inputs,
             min_new_tokens=new_tokens,
@@ -90,4 +123,6 @@ def transformers_generate(model, tokenizer):
 @contextmanager
 def transformers(model):
     tokenizer = AutoTokenizer.from_pretrained(model)
-    yield transformers_generate(AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16), tokenizer)
+    yield transformers_generate(
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16), tokenizer
+    )

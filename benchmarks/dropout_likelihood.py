@@ -27,21 +27,32 @@ def passages(file: Path) -> list[tuple[str, str]]:
         raise SystemExit(f"{file} has too few words for {PASSAGES_PER_FILE} passages.")
     cuts = [number * stride + PROMPT_WORDS for number in range(PASSAGES_PER_FILE)]
     return [
-        (" ".join(words[cut - PROMPT_WORDS : cut]), " " + " ".join(words[cut : cut + CONTINUATION_WORDS]))
+        (
+            " ".join(words[cut - PROMPT_WORDS : cut]),
+            " " + " ".join(words[cut : cut + CONTINUATION_WORDS]),
+        )
         for cut in cuts
     ]
 
 
 @torch.inference_mode()
-def surprisal(model: PreTrainedModel, prompt: list[int], continuation: list[int]) -> float:
+def surprisal(
+    model: PreTrainedModel, prompt: list[int], continuation: list[int]
+) -> float:
     """Nats per token of the continuation."""
-    logits = model(torch.tensor([prompt + continuation[:-1]]), logits_to_keep=len(continuation)).logits
-    return torch.nn.functional.cross_entropy(logits[0], torch.tensor(continuation)).item()
+    logits = model(
+        torch.tensor([prompt + continuation[:-1]]), logits_to_keep=len(continuation)
+    ).logits
+    return torch.nn.functional.cross_entropy(
+        logits[0], torch.tensor(continuation)
+    ).item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", type=Path, nargs="+", help="text with spaces between its words")
+    parser.add_argument(
+        "files", type=Path, nargs="+", help="text with spaces between its words"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     cases = [passage for file in arguments.files for passage in passages(file)]
@@ -49,14 +60,25 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     dropout = BPEDropout(tokenizer)
-    continuations = [tokenizer.encode(text, add_special_tokens=False) for _, text in cases]
+    continuations = [
+        tokenizer.encode(text, add_special_tokens=False) for _, text in cases
+    ]
 
-    print(f"{len(cases)} passages\np    prompt tokens  nats per token  change (standard error)  perplexity")
+    print(
+        f"{len(cases)} passages\np    prompt tokens  nats per token  change (standard error)  perplexity"
+    )
     nats = {}
     for p in PROBABILITIES:
-        prompts = [dropout.encode(text, p, seed=seed) for seed, (text, _) in enumerate(cases)]
-        nats[p] = [surprisal(model, *pair) for pair in zip(prompts, continuations, strict=True)]
-        changes = [dropped - ordinary for dropped, ordinary in zip(nats[p], nats[0], strict=True)]
+        prompts = [
+            dropout.encode(text, p, seed=seed) for seed, (text, _) in enumerate(cases)
+        ]
+        nats[p] = [
+            surprisal(model, *pair) for pair in zip(prompts, continuations, strict=True)
+        ]
+        changes = [
+            dropped - ordinary
+            for dropped, ordinary in zip(nats[p], nats[0], strict=True)
+        ]
         mean, error = fmean(nats[p]), stdev(changes) / math.sqrt(len(changes))
         print(
             f"{p:<5}{fmean(map(len, prompts)):13.0f}{mean:16.2f}"

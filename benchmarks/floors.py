@@ -30,31 +30,52 @@ class Machine:
 
     @classmethod
     def measure(cls, device="cpu"):
-        data = torch.from_numpy(np.ones(2**28, np.float32)).to(device)  # NumPy asks for large pages
+        data = torch.from_numpy(np.ones(2**28, np.float32)).to(
+            device
+        )  # NumPy asks for large pages
         size = 2048 if device == "cpu" else 8192
         matrix = torch.randn(size, size, device=device).bfloat16()
         return cls(
-            data.nbytes / best_seconds(data.sum), 2 * size**3 / best_seconds(lambda: matrix @ matrix.T, 30)
+            data.nbytes / best_seconds(data.sum),
+            2 * size**3 / best_seconds(lambda: matrix @ matrix.T, 30),
         )
 
     def at_best(self, other):
-        return Machine(max(self.bytes_per_second, other.bytes_per_second), max(self.flops, other.flops))
+        return Machine(
+            max(self.bytes_per_second, other.bytes_per_second),
+            max(self.flops, other.flops),
+        )
 
     def __str__(self):
         return f"{self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s at best"
 
     def floor(self, config, streams, prompt, new_tokens, sizes=(2, 2)):
         """In seconds, for a Llama-shaped model. Each pass is bound by its reading or by its arithmetic."""
-        prefill = 2 * layer_weights(config) * prompt + attention_flops(config, prompt / 2) * prompt
-        steps = (self.step(config, streams, prompt + step, sizes) for step in range(1, new_tokens))
+        prefill = (
+            2 * layer_weights(config) * prompt
+            + attention_flops(config, prompt / 2) * prompt
+        )
+        steps = (
+            self.step(config, streams, prompt + step, sizes)
+            for step in range(1, new_tokens)
+        )
         return streams * prefill / self.flops + sum(steps)
 
     def step(self, config, streams, context, sizes=(2, 2)):
         """`sizes` are the bytes of a weight in the layers and in the output layer."""
         counts = (layer_weights(config), config.hidden_size * config.vocab_size)
-        cache = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * context
+        cache = (
+            4
+            * config.num_hidden_layers
+            * config.num_key_value_heads
+            * config.head_dim
+            * context
+        )
         reading = (np.dot(counts, sizes) + streams * cache) / self.bytes_per_second
-        return max(reading, streams * (2 * sum(counts) + attention_flops(config, context)) / self.flops)
+        return max(
+            reading,
+            streams * (2 * sum(counts) + attention_flops(config, context)) / self.flops,
+        )
 
 
 def layer_weights(config):
@@ -67,4 +88,10 @@ def layer_weights(config):
 
 
 def attention_flops(config, context):
-    return 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim * context
+    return (
+        4
+        * config.num_hidden_layers
+        * config.num_attention_heads
+        * config.head_dim
+        * context
+    )

@@ -23,7 +23,10 @@ from typica.engine.config import EngineConfig
 from typica.engine.startup import start_engine
 from typica.text.tokenizer import byte_tokenizer
 
-WORKLOADS = [(1, 125, 0.8), (64, 1000, 0.7)]  # streams, context, and the share of the floor to reach
+WORKLOADS = [
+    (1, 125, 0.8),
+    (64, 1000, 0.7),
+]  # streams, context, and the share of the floor to reach
 NEW_TOKENS = 256
 # Random weights give nearly level logits. This temperature brings their entropy down to a real model's.
 SHARP = {"temperature": 0.25}
@@ -34,7 +37,10 @@ def device_seconds(sample, buffer, batches):
     matrix = torch.randn(8192, 8192, device=buffer.device, dtype=torch.bfloat16)
     times = []
     for batch in batches:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start, end = (
+            torch.cuda.Event(enable_timing=True),
+            torch.cuda.Event(enable_timing=True),
+        )
         for _ in range(4):
             matrix @ matrix
         buffer.copy_(batch)
@@ -54,9 +60,15 @@ def time_sampler(vocab_size):
         batches = list(-1.6 * ranks.log()) * 5
         buffer = batches[0].clone()
         ours, sorting = (
-            device_seconds(typical_sampling(buffer, tuned=tuned), buffer, batches) for tuned in (True, False)
+            device_seconds(typical_sampling(buffer, tuned=tuned), buffer, batches)
+            for tuned in (True, False)
         )
-        print_row(rows, f"{ours * 1e6:.0f} µs", f"{sorting * 1e6:.0f} µs", f"{sorting / ours:.1f}x")
+        print_row(
+            rows,
+            f"{ours * 1e6:.0f} µs",
+            f"{sorting * 1e6:.0f} µs",
+            f"{sorting / ours:.1f}x",
+        )
 
 
 @torch.inference_mode()
@@ -65,15 +77,21 @@ def time_in_process(folder, device, config):
     machine = Machine.measure(device)
     if device == "cuda":
         time_sampler(config.vocab_size)
-    settings = EngineConfig(model=folder, device=device, load_format="dummy", max_num_seqs=256)
+    settings = EngineConfig(
+        model=folder, device=device, load_format="dummy", max_num_seqs=256
+    )
     engine = start_engine(settings, byte_tokenizer())
     # The device is idle when each step starts, so the step's one wait takes no time.
-    host.print_host_times(engine, ["typical", "with penalties"], (1, 256), (200,), wait_for_device)
+    host.print_host_times(
+        engine, ["typical", "with penalties"], (1, 256), (200,), wait_for_device
+    )
     return machine
 
 
 def random_prompts(count, length):
-    return ["".join(random.choices(string.ascii_letters, k=length)) for _ in range(count)]
+    return [
+        "".join(random.choices(string.ascii_letters, k=length)) for _ in range(count)
+    ]
 
 
 def decode_rates(server, prompts, samplings):
@@ -81,7 +99,9 @@ def decode_rates(server, prompts, samplings):
 
     def rate(sampling):
         fields = {"max_tokens": NEW_TOKENS, "ignore_eos": True, **sampling}
-        return servers.tokens_per_second(server.streams([{"prompt": prompt, **fields} for prompt in prompts]))
+        return servers.tokens_per_second(
+            server.streams([{"prompt": prompt, **fields} for prompt in prompts])
+        )
 
     server.streams([{"prompt": prompt, "max_tokens": 1} for prompt in prompts])
     turns = [list(map(rate, samplings)) for _ in range(2)]
@@ -90,7 +110,15 @@ def decode_rates(server, prompts, samplings):
 
 def time_serving(server, config, machine):
     print(f"\nTokens per second while decoding. The floor is from {machine}.")
-    print_head("streams", "context", "greedy", "of the floor", "target", "typical", "beside greedy")
+    print_head(
+        "streams",
+        "context",
+        "greedy",
+        "of the floor",
+        "target",
+        "typical",
+        "beside greedy",
+    )
     for streams, context, target in WORKLOADS:
         greedy, typical = decode_rates(
             server, random_prompts(streams, context), [{"temperature": 0}, EXTENDED]
@@ -98,7 +126,12 @@ def time_serving(server, config, machine):
         floor = streams / machine.step(config, streams, context + NEW_TOKENS / 2)
         shares = f"{greedy / floor:.0%}", f"{target:.0%}"
         print_row(
-            streams, context, f"{greedy:.0f}", *shares, f"{typical:.0f}", f"{typical / greedy - 1:+.1%}"
+            streams,
+            context,
+            f"{greedy:.0f}",
+            *shares,
+            f"{typical:.0f}",
+            f"{typical / greedy - 1:+.1%}",
         )
 
 
@@ -106,13 +139,21 @@ def compare_seeded_texts(server, count=16, length=32):
     """Each prompt alone, alone again, and then with the others. They are too short to be cached."""
 
     def replies(prompts, sampling):
-        body = {"prompt": prompts, "max_tokens": length, "seed": 1, "ignore_eos": True, "trace": True}
+        body = {
+            "prompt": prompts,
+            "max_tokens": length,
+            "seed": 1,
+            "ignore_eos": True,
+            "trace": True,
+        }
         choices = json.loads(server.post("/v1/completions", body | sampling))["choices"]
         return [[token["id"] for token in choice["trace"]] for choice in choices]
 
     def changes(ours, theirs):
         agreeing = [
-            next((place for place in range(length) if one[place] != other[place]), length)
+            next(
+                (place for place in range(length) if one[place] != other[place]), length
+            )
             for one, other in zip(ours, theirs, strict=True)
         ]
         changed = sum(places < length for places in agreeing)
@@ -121,13 +162,21 @@ def compare_seeded_texts(server, count=16, length=32):
     prompts = random_prompts(count, 24)
     print_head("seeded texts that change", "when sent again", "in a batch")
     for name, sampling in [("plain", SHARP), ("typical", SHARP | EXTENDED)]:
-        alone, again = ([replies([prompt], sampling)[0] for prompt in prompts] for _ in range(2))
-        print_row(name, changes(alone, again), changes(alone, replies(prompts, sampling)))
+        alone, again = (
+            [replies([prompt], sampling)[0] for prompt in prompts] for _ in range(2)
+        )
+        print_row(
+            name, changes(alone, again), changes(alone, replies(prompts, sampling))
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="try this script on a tiny shape, on the CPU")
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="try this script on a tiny shape, on the CPU",
+    )
     rehearse = parser.parse_args().rehearse
     if not rehearse and not torch.cuda.is_available():
         parser.exit(1, "torch sees no GPU here.\n")
@@ -137,10 +186,14 @@ def main():
         config.save_pretrained(folder)
         with ProcessPoolExecutor(1, get_context("spawn")) as apart:
             machine = apart.submit(time_in_process, folder, device, config).result()
-        with servers.typica(folder, "--load-format", "dummy", "--device", device) as server:
+        with servers.typica(
+            folder, "--load-format", "dummy", "--device", device
+        ) as server:
             print(f"\nThe server was ready in {server.start_seconds:.0f} s.")
             if b"\ntypica_fallbacks 0.0\n" not in server.get("/metrics"):
-                parser.exit(1, "Something was replaced by a slower form: run `typica doctor`.\n")
+                parser.exit(
+                    1, "Something was replaced by a slower form: run `typica doctor`.\n"
+                )
             time_serving(server, config, machine)
             compare_seeded_texts(server)
 

@@ -22,7 +22,7 @@ from typica.engine.messages import Prompt, Report, Request
 from typica.kernels.operands import Attention, RowStats
 from typica.kernels.reference import Kernels
 from typica.sampling.params import SamplingParams
-from typica.sampling.state import NotableTokens
+from typica.sampling.state import SpecialIds
 from typica.text.tokenizer import byte_tokenizer
 from typica.text.vocabulary import Vocabulary
 
@@ -45,7 +45,9 @@ class IdleKernels(Kernels):
 
     def __init__(self):
         super().__init__(torch.device("cpu"), torch.bfloat16)
-        self._letters = itertools.cycle(torch.randint(64, 90, (997, 256), dtype=torch.int32))
+        self._letters = itertools.cycle(
+            torch.randint(64, 90, (997, 256), dtype=torch.int32)
+        )
         self._zeros = torch.zeros(len(RowStats._fields), 256)
 
     def replay_size(self, tokens):
@@ -70,12 +72,23 @@ def idle_engine():
         replayable=True,
         short_rope=None,
         attentions=[Attention(4096, 1, 1, 1.0)],
-        forward=lambda batch, caches, rows, logits: logits.zero_() if is_starting else None,
+        forward=lambda batch, caches, rows, logits: (
+            logits.zero_() if is_starting else None
+        ),
     )
     is_starting = True
-    notable = NotableTokens(frozenset([256]), frozenset([256]), 198)
-    capacity = Capacity(blocks=100_000, context=16384, max_sequences=256, max_tokens=2048)
-    engine = Engine(decoder, Vocabulary(byte_tokenizer()), notable, capacity, replay=True, overlap=True)
+    notable = SpecialIds(frozenset([256]), frozenset([256]), 198)
+    capacity = Capacity(
+        blocks=100_000, context=16384, max_sequences=256, max_tokens=2048
+    )
+    engine = Engine(
+        decoder,
+        Vocabulary(byte_tokenizer()),
+        notable,
+        capacity,
+        replay=True,
+        overlap=True,
+    )
     engine.capture_graphs()
     is_starting = False
     return engine
@@ -88,7 +101,9 @@ def host_seconds(engine, streams, context, sampling, stop, before_step=lambda: N
     def new_request(length):
         prompt = Prompt(array("i", random.choices(range(engine.vocab_size), k=length)))
         params = SamplingParams(**sampling, ignore_eos=True)
-        return Request(id=next(ids), prompts=[prompt], params=params, max_tokens=10**6, stop=stop)
+        return Request(
+            id=next(ids), prompts=[prompt], params=params, max_tokens=10**6, stop=stop
+        )
 
     def step(*joining):
         before_step()
@@ -118,12 +133,22 @@ def host_seconds(engine, streams, context, sampling, stop, before_step=lambda: N
 
 def print_host_times(engine, workloads, streams, contexts, before_step=lambda: None):
     print_head(
-        "ms a step, and what a joining request adds", "context", *(f"{count} streams" for count in streams)
+        "ms a step, and what a joining request adds",
+        "context",
+        *(f"{count} streams" for count in streams),
     )
     for name, context in itertools.product(workloads, contexts):
-        times = [host_seconds(engine, count, context, *WORKLOADS[name], before_step) for count in streams]
+        times = [
+            host_seconds(engine, count, context, *WORKLOADS[name], before_step)
+            for count in streams
+        ]
         print_row(
-            name, context, *(f"{steady * 1e3:.2f}, {(join - steady) * 1e3:+.2f}" for steady, join in times)
+            name,
+            context,
+            *(
+                f"{steady * 1e3:.2f}, {(join - steady) * 1e3:+.2f}"
+                for steady, join in times
+            ),
         )
 
 

@@ -40,7 +40,9 @@ def write_gguf(model, precision, path):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
+    writer.add_token_merges(
+        [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    )
 
     # llama.cpp turns dimension 2i with 2i + 1, where transformers turns i with i + half.
     head_size = config["hidden_size"] // config["num_attention_heads"]
@@ -49,9 +51,15 @@ def write_gguf(model, precision, path):
     for name, stored in load_file(hf_hub_download(model, "model.safetensors")).items():
         weight = stored.astype(np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = weight.reshape(-1, head_size, weight.shape[1])[:, neighbours].reshape(weight.shape)
+            weight = weight.reshape(-1, head_size, weight.shape[1])[
+                :, neighbours
+            ].reshape(weight.shape)
         kind = gguf.GGMLQuantizationType[precision if weight.ndim == 2 else "F32"]
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(weight, kind), raw_dtype=kind)
+        writer.add_tensor(
+            names.get_name(name, [".weight"]),
+            gguf.quantize(weight, kind),
+            raw_dtype=kind,
+        )
     for write in (
         writer.write_header_to_file,
         writer.write_kv_data_to_file,
@@ -66,14 +74,28 @@ def main(model, precision, typical_p):
     with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
         write_gguf(model, precision, file.name)
         llama = Llama(
-            file.name, n_ctx=4096, n_threads=cores, n_threads_batch=cores, flash_attn=True, verbose=False
+            file.name,
+            n_ctx=4096,
+            n_threads=cores,
+            n_threads_batch=cores,
+            flash_attn=True,
+            verbose=False,
         )
         for line in sys.stdin:
             prompt, new_tokens, typical = json.loads(line)
-            sampling = {"temp": 1.0, "typical_p": float(typical_p)} if typical else {"temp": 0.0}
+            sampling = (
+                {"temp": 1.0, "typical_p": float(typical_p)}
+                if typical
+                else {"temp": 0.0}
+            )
             began = time.perf_counter()
             tokens = llama.generate(
-                llama.tokenize(prompt.encode()), top_k=0, top_p=1.0, min_p=0.0, repeat_penalty=1.0, **sampling
+                llama.tokenize(prompt.encode()),
+                top_k=0,
+                top_p=1.0,
+                min_p=0.0,
+                repeat_penalty=1.0,
+                **sampling,
             )
             assert len(list(itertools.islice(tokens, new_tokens))) == new_tokens
             print(time.perf_counter() - began, flush=True)

@@ -46,23 +46,42 @@ INK, KEPT = "#747d88", "#2f81f7"  # mid-tones, which read on white and on black
 
 @contextmanager
 def client_of(model):
-    with typica(model, "--kv-cache-gb", "2") as server, connect(f"127.0.0.1:{server.port}") as client:
+    with (
+        typica(model, "--kv-cache-gb", "2") as server,
+        connect(f"127.0.0.1:{server.port}") as client,
+    ):
         yield client
 
 
 def print_table(client, texts, count):
-    passages = score_excerpts(client, shuffled_excerpts(client, texts, seed=0)[:count], seed=0)
+    passages = score_excerpts(
+        client, shuffled_excerpts(client, texts, seed=0)[:count], seed=0
+    )
     written = continue_passages(client, passages, [*SETTINGS.values()])
-    means = {"the authors": resampled_means(measure(passage.author for passage in passages))}
+    means = {
+        "the authors": resampled_means(measure(passage.author for passage in passages))
+    }
     for name, continuations in zip(SETTINGS, written, strict=True):
         means[name] = resampled_means(measure(each.tokens for each in continuations))
 
     print(f"\n{client.model()}, {len(passages)} passages\n")
-    print(f"| text | mean deviation | REP | tail | perplexity | REP less that of {PLAIN} |")
+    print(
+        f"| text | mean deviation | REP | tail | perplexity | REP less that of {PLAIN} |"
+    )
     print("|---|---|---|---|---|---|")
     for name, resampled in means.items():
-        change = "" if name == PLAIN else with_interval((resampled - means[PLAIN])[:, REP], "+.3f")
-        print("|", " | ".join([name, *measure_cells(resampled), perplexity_cell(resampled), change]), "|")
+        change = (
+            ""
+            if name == PLAIN
+            else with_interval((resampled - means[PLAIN])[:, REP], "+.3f")
+        )
+        print(
+            "|",
+            " | ".join(
+                [name, *measure_cells(resampled), perplexity_cell(resampled), change]
+            ),
+            "|",
+        )
 
 
 def band_figure(client):
@@ -76,15 +95,27 @@ def band_figure(client):
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 56}" width="{WIDTH}"'
             f' font-family="system-ui, sans-serif" font-size="14" fill="{INK}">',
-            label(10, 22, f"GPT-2’s next token after “{FIGURE_PROMPT}”: probability by deviation"),
+            label(
+                10,
+                22,
+                f"GPT-2’s next token after “{FIGURE_PROMPT}”: probability by deviation",
+            ),
             f'<rect x="{WIDTH - 130}" y="10" width="14" height="14" fill="{KEPT}"/>',
             label(WIDTH - 110, 22, "kept"),
             f'<rect x="{WIDTH - 65}" y="10" width="14" height="14" opacity="0.5"/>',
             label(WIDTH - 45, 22, "cut"),
             *rows,
             f'<path d="M{x_of(0)} {TOP}V{bottom}" stroke="{INK}" stroke-dasharray="4"/>',
-            *(label(x_of(d), bottom + 20, f"{d:+}" if d else 0, centred) for d in range(LEAST, MOST + 1, 2)),
-            label(x_of(0) - 10, bottom + 44, "← likelier than typical", 'text-anchor="end"'),
+            *(
+                label(x_of(d), bottom + 20, f"{d:+}" if d else 0, centred)
+                for d in range(LEAST, MOST + 1, 2)
+            ),
+            label(
+                x_of(0) - 10,
+                bottom + 44,
+                "← likelier than typical",
+                'text-anchor="end"',
+            ),
             label(x_of(0) + 10, bottom + 44, "rarer than typical →"),
             label(x_of(MOST), bottom + 44, "deviation, in nats", 'text-anchor="end"'),
             "</svg>\n",
@@ -93,7 +124,9 @@ def band_figure(client):
 
 
 def band_row(name, effect, reply, floor):
-    edges, masses, kept_masses = (reply["histogram"][key] for key in ("edges", "mass", "kept_mass"))
+    edges, masses, kept_masses = (
+        reply["histogram"][key] for key in ("edges", "mass", "kept_mass")
+    )
     scale = (ROW_HEIGHT - 14) / max(masses)
 
     def bars(values):
@@ -106,7 +139,11 @@ def band_row(name, effect, reply, floor):
     return [
         label(10, floor - 50, name, f'font-size="16" font-weight="bold" fill="{KEPT}"'),
         label(10, floor - 30, effect),
-        label(10, floor - 11, f"{reply['kept']:,} tokens, {reply['kept_mass']:.0%} of the mass"),
+        label(
+            10,
+            floor - 11,
+            f"{reply['kept']:,} tokens, {reply['kept_mass']:.0%} of the mass",
+        ),
         f'<path d="{bars(masses)}" opacity="0.5"/>',
         f'<path d="{bars(kept_masses)}" fill="{KEPT}"/>',
         f'<path d="M{LEFT} {floor}H{x_of(MOST)}" stroke="{INK}"/>',
@@ -123,9 +160,15 @@ def label(x, y, text, style=""):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--texts", type=Path, help="print the tables, from the en_*.txt files in this folder")
+    parser.add_argument(
+        "--texts",
+        type=Path,
+        help="print the tables, from the en_*.txt files in this folder",
+    )
     parser.add_argument("--passages", type=int, default=96)
-    parser.add_argument("--figure", type=Path, help="draw the figure into this SVG file")
+    parser.add_argument(
+        "--figure", type=Path, help="draw the figure into this SVG file"
+    )
     arguments = parser.parse_args()
     if not (arguments.texts or arguments.figure):
         parser.error("give --texts, --figure or both")
@@ -134,7 +177,9 @@ def main():
         with client_of(GPT2) as client:
             arguments.figure.write_text(band_figure(client), "utf-8")
     if arguments.texts:
-        texts = [read_prose(file).text for file in sorted(arguments.texts.glob("en_*.txt"))]
+        texts = [
+            read_prose(file).text for file in sorted(arguments.texts.glob("en_*.txt"))
+        ]
         if not texts:
             parser.error(f"{arguments.texts} has no en_*.txt")
         for model in (GPT2, SMOL):

@@ -28,7 +28,9 @@ class Workload(NamedTuple):
         if seconds is None:
             return ""
         return (
-            f"{seconds:.2f} s" if self.new_tokens == 1 else f"{self.streams * self.new_tokens / seconds:.0f}"
+            f"{seconds:.2f} s"
+            if self.new_tokens == 1
+            else f"{self.streams * self.new_tokens / seconds:.0f}"
         )
 
 
@@ -47,7 +49,9 @@ def start_contenders(stack, environments):
     """By whether their weights are int8, and by name."""
     starts = {
         (False, "Typica"): contenders.typica(MODEL, "--dtype", "bfloat16"),
-        (True, "Typica"): contenders.typica(MODEL, "--dtype", "bfloat16", "--quantization", "int8"),
+        (True, "Typica"): contenders.typica(
+            MODEL, "--dtype", "bfloat16", "--quantization", "int8"
+        ),
         (False, "transformers"): contenders.transformers(MODEL),
     }
     if (python := environments / "llama/bin/python").exists():
@@ -63,13 +67,26 @@ def measure(workload, running, prose, rounds):
     for _ in range(rounds):
         prompts = prose.texts(workload.streams, workload.prompt)
         for name, seconds in times.items():
-            seconds.append(running[workload.int8, name](prompts, workload.new_tokens, workload.typical))
-    return {name: statistics.median(seconds) for name, seconds in times.items() if None not in seconds}
+            seconds.append(
+                running[workload.int8, name](
+                    prompts, workload.new_tokens, workload.typical
+                )
+            )
+    return {
+        name: statistics.median(seconds)
+        for name, seconds in times.items()
+        if None not in seconds
+    }
 
 
 def main():
     parser = add_texts_option(argparse.ArgumentParser(description=__doc__))
-    parser.add_argument("--peers", type=Path, default=Path(".peers"), help="what `make bench-peers` made")
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        default=Path(".peers"),
+        help="what `make bench-peers` made",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     prose, machine = Prose(MODEL, arguments.texts), Machine.measure()
@@ -78,7 +95,8 @@ def main():
         running = start_contenders(stack, arguments.peers)
         if missing := set(PEERS) - {name for _, name in running}:
             print(
-                f"Without {' and '.join(sorted(missing))}: `make bench-peers` installs them.", file=sys.stderr
+                f"Without {' and '.join(sorted(missing))}: `make bench-peers` installs them.",
+                file=sys.stderr,
             )
         for seconds in running.values():  # a peer's first requests are slow
             for streams in (1, 16):
@@ -87,20 +105,34 @@ def main():
         for workload in WORKLOADS:
             print(f"Timing {workload.name}", file=sys.stderr)
             results[workload] = measure(workload, running, prose, arguments.rounds)
-            machine = machine.at_best(Machine.measure())  # a shared machine has its good and bad minutes
+            machine = machine.at_best(
+                Machine.measure()
+            )  # a shared machine has its good and bad minutes
     report(results, machine, arguments.rounds)
 
 
 def report(results, machine, rounds):
     config = AutoConfig.from_pretrained(MODEL)
     print(f"Tokens per second, median of {rounds}. The floor is from {machine}.")
-    print_head("workload", "Typica", *PEERS, "over the fastest peer", "target", "over transformers", "floor")
+    print_head(
+        "workload",
+        "Typica",
+        *PEERS,
+        "over the fastest peer",
+        "target",
+        "over transformers",
+        "floor",
+    )
     for workload, times in results.items():
         ours, peers = times["Typica"], [times.get(name) for name in PEERS]
         fastest = min(filter(None, peers), default=None)
-        over_fastest, over_transformers = (peer and f"{peer / ours:.2f}x" for peer in (fastest, peers[-1]))
+        over_fastest, over_transformers = (
+            peer and f"{peer / ours:.2f}x" for peer in (fastest, peers[-1])
+        )
         sizes = (1 if workload.int8 else 1.5, 1.5)  # Typica keeps bfloat16 in 12 bits
-        floor = machine.floor(config, workload.streams, workload.prompt, workload.new_tokens, sizes)
+        floor = machine.floor(
+            config, workload.streams, workload.prompt, workload.new_tokens, sizes
+        )
         figures = map(workload.show, [ours, *peers])
         print_row(
             workload.name,

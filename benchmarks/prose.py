@@ -10,7 +10,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_texts_option(parser):
-    parser.add_argument("--texts", type=Path, help="a folder of en_*.txt to take the prompts from")
+    parser.add_argument(
+        "--texts", type=Path, help="a folder of en_*.txt to take the prompts from"
+    )
     return parser
 
 
@@ -19,9 +21,13 @@ class Prose:
 
     def __init__(self, model, folder=None):
         files = sorted(Path(folder).glob("en_*.txt")) if folder else []
-        text = "\n\n".join([file.read_text("utf-8-sig") for file in files] or topics.values())
+        text = "\n\n".join(
+            [file.read_text("utf-8-sig") for file in files] or topics.values()
+        )
         self.tokenizer = AutoTokenizer.from_pretrained(model)
-        self._ids = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        self._ids = self.tokenizer.backend_tokenizer.encode(
+            text, add_special_tokens=False
+        ).ids
         self._random = random.Random(0)
 
     def ids(self, length):

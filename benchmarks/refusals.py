@@ -48,10 +48,19 @@ def cases(control):
         "999,000 nulls": (COMPLETIONS, lambda: {"prompt": [None] * 999_000}),
         "bad biases": (
             COMPLETIONS,
-            lambda: {"prompt": "a", "logit_bias": dict.fromkeys(map(hex, range(99_000)), "")},
+            lambda: {
+                "prompt": "a",
+                "logit_bias": dict.fromkeys(map(hex, range(99_000)), ""),
+            },
         ),
-        "JSON in a string": (COMPLETIONS, lambda: {"prompt": "a", "guided_json": f"[{_filled('[],')}0]"}),
-        "chat: text": (CHAT, lambda: _said(_filled(prose) + "🙂")),  # which makes every character four bytes
+        "JSON in a string": (
+            COMPLETIONS,
+            lambda: {"prompt": "a", "guided_json": f"[{_filled('[],')}0]"},
+        ),
+        "chat: text": (
+            CHAT,
+            lambda: _said(_filled(prose) + "🙂"),
+        ),  # which makes every character four bytes
         "chat: digits": (CHAT, lambda: _said(_filled("0"))),
         "chat: special tokens": (CHAT, lambda: _said(_filled(control))),
         "chat: their first halves": (CHAT, lambda: _said(_filled(control[:-1]))),
@@ -60,7 +69,9 @@ def cases(control):
         "chat: 33,000 messages": (CHAT, lambda: _said(prose * 21, 33_000)),
         "chat: 999,000 strings": (
             CHAT,
-            lambda: _said(prose * 9999) | {"chat_template_kwargs": {"x": ["a"] * 999_000}},
+            lambda: (
+                _said(prose * 9999) | {"chat_template_kwargs": {"x": ["a"] * 999_000}}
+            ),
         ),
         "/tokenize": ("/tokenize", lambda: {"prompt": _filled(prose)}),
         "/detokenize": ("/detokenize", lambda: {"tokens": _filled([7])}),
@@ -70,14 +81,19 @@ def cases(control):
 
 def _call(port, path, data=None):
     began = time.perf_counter()
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+    with closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    ) as connection:
         connection.request("POST" if data else "GET", path, data)
         response = connection.getresponse()
         return response.status, response.read(), time.perf_counter() - began
 
 
 def _peak_megabytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return (
+        int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        / 1024
+    )
 
 
 def cost(pid, port, path, body):

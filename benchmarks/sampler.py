@@ -15,10 +15,19 @@ from typica.kernels.devices import choose_kernels
 from typica.sampling.masks import Bans
 from typica.sampling.params import SamplingParams
 from typica.sampling.sampler import Sampler
-from typica.sampling.state import NotableTokens, SamplingState
+from typica.sampling.state import SamplingState, SpecialIds
 
-EXTENDED = {"typical_p": 0.5, "typical_p_sigma": 0.5, "typical_p_lambda": 1.5, "typical_p_delta": 0.2}
-PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.2}
+EXTENDED = {
+    "typical_p": 0.5,
+    "typical_p_sigma": 0.5,
+    "typical_p_lambda": 1.5,
+    "typical_p_delta": 0.2,
+}
+PENALTIES = {
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.2,
+    "presence_penalty": 0.2,
+}
 
 
 def median_seconds(sample, buffer, batches):
@@ -36,12 +45,17 @@ def median_seconds(sample, buffer, batches):
 
 def typical_sampling(buffer, *, tuned=True):
     """All of a step's sampling, with σ, λ and δ on: staging, statistics, the band and the draw."""
-    kernels = choose_kernels(buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1)
-    notable = NotableTokens.within(buffer.shape[1], [2], range(17), 0)
+    kernels = choose_kernels(
+        buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1
+    )
+    notable = SpecialIds.within(buffer.shape[1], [2], range(17), 0)
     sampler = Sampler(kernels, buffer, notable, max_rows=len(buffer))
     params = SamplingParams(**EXTENDED)
     no_bans = Bans(params, (), (), buffer.shape[1])
-    states = [SamplingState(params, array("i", [0]), 1, stream, no_bans) for stream in range(len(buffer))]
+    states = [
+        SamplingState(params, array("i", [0]), 1, stream, no_bans)
+        for stream in range(len(buffer))
+    ]
     return lambda: sampler.sample(states)
 
 
@@ -52,18 +66,30 @@ def typicas_seconds(batches):
 
 def transformers_seconds(batches):
     buffer, warper = batches[0].clone(), TypicalLogitsWarper(EXTENDED["typical_p"])
-    return median_seconds(lambda: torch.multinomial(warper(None, buffer).softmax(-1), 1), buffer, batches)
+    return median_seconds(
+        lambda: torch.multinomial(warper(None, buffer).softmax(-1), 1), buffer, batches
+    )
 
 
 @torch.inference_mode()
 def main():
     parser = add_texts_option(argparse.ArgumentParser(description=__doc__))
     ids = Prose(MODEL, parser.parse_args().texts).ids(960)
-    logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(torch.tensor([ids])).logits[0]
+    logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(
+        torch.tensor([ids])
+    ).logits[0]
     print_head("rows", "Typica", "transformers", "ratio")
     for rows in (1, 64):
-        ours, theirs = typicas_seconds(logits.split(rows)), transformers_seconds(logits.split(rows))
-        print_row(rows, f"{ours * 1e6:.0f} µs", f"{theirs * 1e6:.0f} µs", f"{theirs / ours:.0f}x")
+        ours, theirs = (
+            typicas_seconds(logits.split(rows)),
+            transformers_seconds(logits.split(rows)),
+        )
+        print_row(
+            rows,
+            f"{ours * 1e6:.0f} µs",
+            f"{theirs * 1e6:.0f} µs",
+            f"{theirs / ours:.0f}x",
+        )
 
 
 if __name__ == "__main__":

@@ -15,13 +15,19 @@ from dataclasses import dataclass, field
 
 import uvloop
 
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
 
 
 @dataclass
 class Stream:
     sent: float
-    arrivals: list[float] = field(default_factory=list)  # of each read that brought events
+    arrivals: list[float] = field(
+        default_factory=list
+    )  # of each read that brought events
     usage: dict = field(default_factory=dict)
 
 
@@ -30,7 +36,9 @@ class Server:
         self.process, self.port, self.start_seconds = process, port, start_seconds
 
     async def stream(self, body, path="/v1/completions", result=None):
-        data = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}}).encode()
+        data = json.dumps(
+            {**body, "stream": True, "stream_options": {"include_usage": True}}
+        ).encode()
         head = f"POST {path} HTTP/1.0\r\nHost: localhost\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         result = result or Stream(time.perf_counter())
@@ -61,14 +69,18 @@ class Server:
             return response.read()
 
     def post(self, path, body):
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", json.dumps(body).encode())
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", json.dumps(body).encode()
+        )
         with urllib.request.urlopen(request) as response:
             return response.read()
 
 
 def tokens_per_second(streams):
     """The prompts' time included."""
-    seconds = max(stream.arrivals[-1] for stream in streams) - min(stream.sent for stream in streams)
+    seconds = max(stream.arrivals[-1] for stream in streams) - min(
+        stream.sent for stream in streams
+    )
     return sum(stream.usage["completion_tokens"] for stream in streams) / seconds
 
 
@@ -90,7 +102,9 @@ def running(command, environment=()):
             while not _answers(port):
                 if process.poll() is not None:
                     log.seek(0)
-                    raise RuntimeError(f"{command} did not start:\n{log.read()[-3000:]}")
+                    raise RuntimeError(
+                        f"{command} did not start:\n{log.read()[-3000:]}"
+                    )
                 time.sleep(0.1)
             yield Server(process, port, time.perf_counter() - began)
         finally:
@@ -104,6 +118,9 @@ def typica(model, *options):
 
 
 def _answers(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+    with (
+        suppress(OSError),
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5),
+    ):
         return True
     return False

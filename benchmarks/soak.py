@@ -25,10 +25,25 @@ from typica.text.tokenizer import load_tokenizer
 ABANDONED, INVALID = 0.2, 0.1
 CHECKPOINTS = 10
 MAX_GROWTH_MB = 16  # over the second half; the first fills the allocators' pools
-STREAM_END = b"data: [DONE]\n\n\r\n0\r\n\r\n"  # with the empty chunk that ends a response
+STREAM_END = (
+    b"data: [DONE]\n\n\r\n0\r\n\r\n"  # with the empty chunk that ends a response
+)
 GAUGES = ("typica_requests_running", "typica_requests_waiting", "typica_kv_blocks_used")
 
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "while", "rain", "falls"]
+WORDS = [
+    "the",
+    "quick",
+    "brown",
+    "fox",
+    "jumps",
+    "over",
+    "a",
+    "lazy",
+    "dog",
+    "while",
+    "rain",
+    "falls",
+]
 SETTINGS = [
     {},
     {"temperature": 0},
@@ -55,7 +70,9 @@ MISTAKES = [
 @dataclass
 class Report:
     outcomes: Counter = field(default_factory=Counter)
-    megabytes: list[tuple[float, float]] = field(default_factory=list)  # the HTTP process, and the engine
+    megabytes: list[tuple[float, float]] = field(
+        default_factory=list
+    )  # the HTTP process, and the engine
     metrics: str = ""
     seconds: float = 0
 
@@ -68,19 +85,31 @@ class Report:
 
     @property
     def faults(self):
-        faults = [name for name in self.outcomes if name not in ("complete", "refused", "abandoned")]
+        faults = [
+            name
+            for name in self.outcomes
+            if name not in ("complete", "refused", "abandoned")
+        ]
         faults += [f"{name} is not 0" for name in GAUGES if self.metric(name)]
         faults += re.findall(r'^.*status="5\d\d".*$', self.metrics, re.MULTILINE)
-        return faults + [f"memory grew by {self.growth:.0f} MB"] * (self.growth > MAX_GROWTH_MB)
+        return faults + [f"memory grew by {self.growth:.0f} MB"] * (
+            self.growth > MAX_GROWTH_MB
+        )
 
 
 def _request(rng):
     """Prompts open in one of a few ways, so that the prefix cache is both hit and evicted."""
     opening = random.Random(rng.randrange(8)).choices(WORDS, k=12)
     text = " ".join(opening + rng.choices(WORDS, k=rng.randrange(12)))
-    body = {"max_tokens": rng.randint(1, 24), "stream": rng.random() < 0.6, **rng.choice(SETTINGS)}
+    body = {
+        "max_tokens": rng.randint(1, 24),
+        "stream": rng.random() < 0.6,
+        **rng.choice(SETTINGS),
+    }
     if rng.random() < 0.5:
-        return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}
+        return "/v1/chat/completions", body | {
+            "messages": [{"role": "user", "content": text}]
+        }
     return "/v1/completions", body | {"prompt": text}
 
 
@@ -106,8 +135,14 @@ async def _exchange(port, rng):
         response = await reader.read()
     status = response[9:12].decode()
     if is_invalid:
-        return "refused" if status in ("400", "404") else f"{status} for an invalid request"
-    is_whole = response.endswith(STREAM_END) if body["stream"] else b'"usage"' in response
+        return (
+            "refused"
+            if status in ("400", "404")
+            else f"{status} for an invalid request"
+        )
+    is_whole = (
+        response.endswith(STREAM_END) if body["stream"] else b'"usage"' in response
+    )
     return "complete" if status == "200" and is_whole else f"{status}, incomplete"
 
 
@@ -119,7 +154,9 @@ async def _load(port, processes, requests, concurrency, report):
             outcome = await _exchange(port, random.Random(number))
             report.outcomes[outcome] += 1
             if report.outcomes.total() % (requests // CHECKPOINTS) == 0:
-                report.megabytes.append(tuple(process.memory_info().rss / 2**20 for process in processes))
+                report.megabytes.append(
+                    tuple(process.memory_info().rss / 2**20 for process in processes)
+                )
 
     async with asyncio.timeout(60 + requests):
         await asyncio.gather(*(client() for _ in range(concurrency)))
@@ -131,7 +168,9 @@ def soak(pid, port, requests, concurrency):
     report.seconds = time.monotonic() - began
     for _ in range(100):  # until the last disconnects have reached the engine
         time.sleep(0.1)
-        report.metrics = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+        report.metrics = httpx.get(
+            f"http://127.0.0.1:{port}/metrics", trust_env=False
+        ).text
         if not any(map(report.metric, GAUGES)):
             break
     return report
@@ -145,20 +184,37 @@ def _save_quick_model(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the server.")
-    parser.add_argument("--model", help="by default a tiny random one; for another, set --kv-cache-gb")
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other options go to the server."
+    )
+    parser.add_argument(
+        "--model", help="by default a tiny random one; for another, set --kv-cache-gb"
+    )
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--concurrency", type=int, default=256)
     arguments, options = parser.parse_known_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        typica(arguments.model or _save_quick_model(folder), "--kv-cache-gb=0.001", *options) as server,
+        typica(
+            arguments.model or _save_quick_model(folder),
+            "--kv-cache-gb=0.001",
+            *options,
+        ) as server,
     ):
-        report = soak(server.process.pid, server.port, arguments.requests, arguments.concurrency)
+        report = soak(
+            server.process.pid, server.port, arguments.requests, arguments.concurrency
+        )
     print(f"{dict(report.outcomes)} in {report.seconds:.0f} s")
-    for name in (*GAUGES, "typica_kv_blocks", "typica_preemptions_total", "typica_generated_tokens_total"):
+    for name in (
+        *GAUGES,
+        "typica_kv_blocks",
+        "typica_preemptions_total",
+        "typica_generated_tokens_total",
+    ):
         print(f"{name}: {report.metric(name):.0f}")
-    for name, sizes in zip(("HTTP", "engine"), zip(*report.megabytes, strict=True), strict=True):
+    for name, sizes in zip(
+        ("HTTP", "engine"), zip(*report.megabytes, strict=True), strict=True
+    ):
         print(f"{name} MB after each tenth:", *map(round, sizes))
     raise SystemExit("\n".join(report.faults) or 0)
 

@@ -38,12 +38,23 @@ RECORDS = {
 FEATURES = {
     "typical with σ, λ and δ": EXTENDED,
     "temperature": {"temperature": 0.8},
-    "top-k, top-p, min-p, temperature": {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature": 0.8},
-    "top-n-σ, top-a, dynamic temperature": {"top_n_sigma": 3, "top_a": 0.1, "dynatemp_range": 0.5},
+    "top-k, top-p, min-p, temperature": {
+        "top_k": 40,
+        "top_p": 0.95,
+        "min_p": 0.05,
+        "temperature": 0.8,
+    },
+    "top-n-σ, top-a, dynamic temperature": {
+        "top_n_sigma": 3,
+        "top_a": 0.1,
+        "dynatemp_range": 0.5,
+    },
     "XTC": {"xtc_probability": 0.5},
     "DRY": {"dry_multiplier": 0.8},
     "penalties": PENALTIES,
-    "1,000 banned strings": {"banned_strings": [f"{word} {i}" for word in ("the", "a") for i in range(500)]},
+    "1,000 banned strings": {
+        "banned_strings": [f"{word} {i}" for word in ("the", "a") for i in range(500)]
+    },
     "logprobs: 10": {"logprobs": 10},
     "trace": {"trace": True, **EXTENDED},
     "a JSON schema": {"guided_json": RECORDS},
@@ -52,7 +63,10 @@ FEATURES = {
 
 def rate(server, prompts, new_tokens=128, path="/v1/completions", **fields):
     key = "prompt" if path == "/v1/completions" else "messages"
-    bodies = [{key: prompt, "max_tokens": new_tokens, "ignore_eos": True, **fields} for prompt in prompts]
+    bodies = [
+        {key: prompt, "max_tokens": new_tokens, "ignore_eos": True, **fields}
+        for prompt in prompts
+    ]
     return servers.tokens_per_second(server.streams(bodies, path))
 
 
@@ -73,11 +87,20 @@ def features(prose):
 
     print_head("time beside greedy", "1 stream", "16 streams")
     with servers.typica(MODEL) as server:
-        costs = (cost_beside_greedy(server, partial(prose.texts, n, 125), EXTENDED, 21, 128) for n in (1, 16))
+        costs = (
+            cost_beside_greedy(server, partial(prose.texts, n, 125), EXTENDED, 21, 128)
+            for n in (1, 16)
+        )
         print_row("typical with σ, λ and δ, fresh prompts included", *costs)
         for name, fields in FEATURES.items():
             rounds = 31 if fields is EXTENDED else 9
-            print_row(name, *(cost_beside_greedy(server, cached(n), fields, rounds) for n in (1, 16)))
+            print_row(
+                name,
+                *(
+                    cost_beside_greedy(server, cached(n), fields, rounds)
+                    for n in (1, 16)
+                ),
+            )
         cost = cost_beside_greedy(server, cached(16, 4000), WRITERS)
         print_row("DRY, XTC, penalties and typical over 4,000 tokens", "", cost)
 
@@ -101,13 +124,27 @@ def shapes(prose):
         ["openai-community/gpt2"],
     ]:
         with servers.typica(model, *options) as server:
-            rates = [rate(server, prose.texts(streams, 125), **EXTENDED) for streams in (1, 4, 16, 64)]
+            rates = [
+                rate(server, prose.texts(streams, 125), **EXTENDED)
+                for streams in (1, 4, 16, 64)
+            ]
             rates.append(rate(server, prose.texts(1, 125), n=16, **EXTENDED))
             if "Instruct" in model:
-                chats = [[{"role": "user", "content": text}] for text in prose.texts(16, 95)]
-                rates.append(rate(server, chats, path="/v1/chat/completions", **EXTENDED))
+                chats = [
+                    [{"role": "user", "content": text}] for text in prose.texts(16, 95)
+                ]
+                rates.append(
+                    rate(server, chats, path="/v1/chat/completions", **EXTENDED)
+                )
                 (stream,) = server.streams(
-                    [{"prompt": prose.ids(6000), "max_tokens": 65, "ignore_eos": True, **EXTENDED}]
+                    [
+                        {
+                            "prompt": prose.ids(6000),
+                            "max_tokens": 65,
+                            "ignore_eos": True,
+                            **EXTENDED,
+                        }
+                    ]
                 )
                 rates.append(64 / (stream.arrivals[-1] - stream.arrivals[0]))
             print_row(
@@ -130,7 +167,13 @@ def reading(prose):
         ("analysis", "/v1/analyze", "text", 600, {}),
         ("candidates", "/v1/candidates", "prompt", 600, EXTENDED),
         ("tokenizing", "/tokenize", "prompt", 6000, {}),
-        ("tokenizing with BPE-dropout", "/tokenize", "prompt", 6000, {"bpe_dropout": 0.1}),
+        (
+            "tokenizing with BPE-dropout",
+            "/tokenize",
+            "prompt",
+            6000,
+            {"bpe_dropout": 0.1},
+        ),
     ]
     print_head("call", "tokens", "time", "at ten times the tokens")
     with servers.typica(MODEL) as server:
@@ -139,7 +182,12 @@ def reading(prose):
             for tokens in (size, 10 * size):
                 bodies = iter({key: text, **fields} for text in prose.texts(2, tokens))
                 times.append(
-                    best_seconds(lambda path=path, bodies=bodies: server.post(path, next(bodies)), 2)
+                    best_seconds(
+                        lambda path=path, bodies=bodies: server.post(
+                            path, next(bodies)
+                        ),
+                        2,
+                    )
                 )
             print_row(name, size, *(f"{seconds * 1000:.0f} ms" for seconds in times))
 
@@ -148,12 +196,19 @@ async def longest_pause(server, prose):
     streams = [servers.Stream(time.perf_counter()) for _ in range(4)]
     body = {"max_tokens": 100, "ignore_eos": True}
     running = [
-        asyncio.create_task(server.stream({"prompt": prose.ids(125), **body}, result=s)) for s in streams
+        asyncio.create_task(server.stream({"prompt": prose.ids(125), **body}, result=s))
+        for s in streams
     ]
     while not all(stream.arrivals for stream in streams):
         await asyncio.sleep(0.01)
-    await asyncio.gather(server.stream({"prompt": prose.ids(6000), "max_tokens": 1}), *running)
-    return max(later - earlier for stream in streams for earlier, later in pairwise(stream.arrivals))
+    await asyncio.gather(
+        server.stream({"prompt": prose.ids(6000), "max_tokens": 1}), *running
+    )
+    return max(
+        later - earlier
+        for stream in streams
+        for earlier, later in pairwise(stream.arrivals)
+    )
 
 
 def upkeep(prose):
@@ -166,7 +221,10 @@ def upkeep(prose):
     with servers.typica(MODEL) as server:
         print_row("a start with compiled kernels", f"{server.start_seconds:.1f} s")
         rates = [rate(server, prose.texts(1, 125), **EXTENDED) for _ in range(10)]
-        print_row("the first request, and the tenth", f"{128 / rates[0]:.2f} s, {128 / rates[-1]:.2f} s")
+        print_row(
+            "the first request, and the tenth",
+            f"{128 / rates[0]:.2f} s, {128 / rates[-1]:.2f} s",
+        )
         parent = psutil.Process(server.process.pid)
         processes = [parent, *parent.children()]
         time.sleep(1)
@@ -190,14 +248,23 @@ def perplexity(prose):
     print_head("weights", "perplexity")
     texts = prose.texts(24, 1000)
     for quantization in ("none", "int8"):
-        with servers.typica(MODEL, "--dtype", "bfloat16", "--quantization", quantization) as server:
-            summaries = [json.loads(server.post("/v1/analyze", {"text": text}))["summary"] for text in texts]
+        with servers.typica(
+            MODEL, "--dtype", "bfloat16", "--quantization", quantization
+        ) as server:
+            summaries = [
+                json.loads(server.post("/v1/analyze", {"text": text}))["summary"]
+                for text in texts
+            ]
         mean = statistics.mean(math.log(summary["perplexity"]) for summary in summaries)
-        print_row("int8" if quantization == "int8" else "bfloat16", f"{math.exp(mean):.3f}")
+        print_row(
+            "int8" if quantization == "int8" else "bfloat16", f"{math.exp(mean):.3f}"
+        )
 
 
 def main():
-    parts = {part.__name__: part for part in (features, shapes, reading, upkeep, perplexity)}
+    parts = {
+        part.__name__: part for part in (features, shapes, reading, upkeep, perplexity)
+    }
     parser = add_texts_option(argparse.ArgumentParser(description=__doc__))
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()

@@ -15,7 +15,9 @@ NOTICE = "<!-- Written by `make docs`. Change the declarations, not this page. -
 
 
 def table(titles, rows):
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [titles, ["---"] * len(titles), *rows])
+    return "\n".join(
+        f"| {' | '.join(cells)} |" for cells in [titles, ["---"] * len(titles), *rows]
+    )
 
 
 def description(field):
@@ -26,7 +28,9 @@ def default(field):
     if field.is_required():
         return "required"
     value = (
-        field.default.model_dump(exclude_none=True) if hasattr(field.default, "model_dump") else field.default
+        field.default.model_dump(exclude_none=True)
+        if hasattr(field.default, "model_dump")
+        else field.default
     )
     return (
         ""
@@ -41,8 +45,15 @@ def number(bound):
 
 def span(schema):
     schema = schema.get("anyOf", [schema])[0]
-    words = {"minimum": "", "exclusiveMinimum": "above ", "maximum": "to ", "exclusiveMaximum": "to under "}
-    bounds = [word + number(schema[key]) for key, word in words.items() if key in schema]
+    words = {
+        "minimum": "",
+        "exclusiveMinimum": "above ",
+        "maximum": "to ",
+        "exclusiveMaximum": "to under ",
+    }
+    bounds = [
+        word + number(schema[key]) for key, word in words.items() if key in schema
+    ]
     return " ".join(bounds)
 
 
@@ -53,10 +64,14 @@ def field_rows():
         properties = body.model_json_schema()["properties"]
         for name, field in body.model_fields.items():
             aliases = (
-                field.validation_alias.choices[1:] if isinstance(field.validation_alias, AliasChoices) else []
+                field.validation_alias.choices[1:]
+                if isinstance(field.validation_alias, AliasChoices)
+                else []
             )
             text = description(field) + (
-                f" Also {', '.join(f'`{alias}`' for alias in aliases)}." if aliases else ""
+                f" Also {', '.join(f'`{alias}`' for alias in aliases)}."
+                if aliases
+                else ""
             )
             row = (f"`{name}`", span(properties[name]), default(field), text)
             rows[row] = "both" if row in rows else route
@@ -94,7 +109,9 @@ def options_page():
     def flag(name, field):
         dashed = name.replace("_", "-")
         return (
-            "`MODEL`" if name == "model" else f"`--{dashed}`" + f", `--no-{dashed}`" * (field.default is True)
+            "`MODEL`"
+            if name == "model"
+            else f"`--{dashed}`" + f", `--no-{dashed}`" * (field.default is True)
         )
 
     rows = [

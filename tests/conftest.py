@@ -7,14 +7,20 @@ from hypothesis import settings
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton, as transformers does
+    os.environ.setdefault(
+        "TRITON_INTERPRET", "1"
+    )  # before anything imports Triton, as transformers does
 
 from tests.models import SMOL, save_tiny_model  # noqa: E402
 from tests.serving import serve  # noqa: E402
 
-needs_simulation = pytest.mark.skipif(HAS_GPU, reason="the simulated device needs Triton's interpreter")
+needs_simulation = pytest.mark.skipif(
+    HAS_GPU, reason="the simulated device needs Triton's interpreter"
+)
 
-settings.register_profile("typica", deadline=None, derandomize=True, database=None, max_examples=60)
+settings.register_profile(
+    "typica", deadline=None, derandomize=True, database=None, max_examples=60
+)
 settings.load_profile("typica")
 
 TUNED = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

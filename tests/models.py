@@ -45,9 +45,18 @@ FUSED = {
     "qwen2": {"use_sliding_window": True, **_MIXED},
     "qwen3": {"head_dim": 32},
     "gemma": {"head_dim": 32},
-    "gemma2": {"head_dim": 32, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **_MIXED},
+    "gemma2": {
+        "head_dim": 32,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        **_MIXED,
+    },
     "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 20, **_MIXED},
-    "phi3": {"sliding_window": 20, "rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 32},
+    "phi3": {
+        "sliding_window": 20,
+        "rope_parameters": _LONG_ROPE,
+        "original_max_position_embeddings": 32,
+    },
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
 }
 STOCK = {
@@ -55,17 +64,26 @@ STOCK = {
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "mixtral": {"num_local_experts": 3, "sliding_window": 20},
     "olmo2": {},
-    "phimoe": {"num_local_experts": 3, "sliding_window": 20},  # it states its window only in the mask
+    "phimoe": {
+        "num_local_experts": 3,
+        "sliding_window": 20,
+    },  # it states its window only in the mask
 }
 
 
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **_COMMON | (FUSED | STOCK).get(family, {}) | changes)
+    return AutoConfig.for_model(
+        family, **_COMMON | (FUSED | STOCK).get(family, {}) | changes
+    )
 
 
 def random_model(config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    model = (
+        AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        .eval()
+        .requires_grad_(False)
+    )
     for weight in model.parameters():
         if weight.ndim == 1:  # norms and biases start out neutral
             weight += torch.randn_like(weight) * 0.2

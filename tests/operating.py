@@ -52,7 +52,11 @@ def open_stream(http, headers=None, **body):
 
 
 def read_events(response):
-    return [line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: ")]
+    return [
+        line.removeprefix("data: ")
+        for line in response.iter_lines()
+        if line.startswith("data: ")
+    ]
 
 
 def error_ending(response):

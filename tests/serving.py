@@ -44,7 +44,9 @@ class Server:
     def events(self, path, **body):
         response = self.post(path, stream=True, **body)
         assert response.status_code == 200, response.text
-        *events, done, rest = [event for event in response.text.split("\n\n") if not event.startswith(":")]
+        *events, done, rest = [
+            event for event in response.text.split("\n\n") if not event.startswith(":")
+        ]
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
@@ -53,7 +55,9 @@ class Server:
         return self.ok("/v1/completions", prompt=prompt, **fields)["choices"][0]
 
     def metric(self, name):
-        found = re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        found = re.search(
+            rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE
+        )
         return float(found[1]) if found else 0.0
 
 
@@ -83,9 +87,22 @@ def wait_for(condition, seconds=30):
 @contextmanager
 def serve(model, *options, **environment):
     with tempfile.NamedTemporaryFile() as log:
-        command = [*TYPICA, "serve", str(model), "--port", "0", "--device", "cpu", *map(str, options)]
+        command = [
+            *TYPICA,
+            "serve",
+            str(model),
+            "--port",
+            "0",
+            "--device",
+            "cpu",
+            *map(str, options),
+        ]
         process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=os.environ | environment, process_group=0
+            command,
+            stdout=log,
+            stderr=log,
+            env=os.environ | environment,
+            process_group=0,
         )
         path = Path(log.name)
 

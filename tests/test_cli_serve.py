@@ -16,16 +16,21 @@ from typica.text.tokenizer import byte_tokenizer
 
 def test_a_busy_port():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "choose another --port" in last_words("any", "--port", taken.getsockname()[1])
+        assert "choose another --port" in last_words(
+            "any", "--port", taken.getsockname()[1]
+        )
 
 
 def test_a_bad_setting_is_named_as_option_and_variable():
-    assert "--max-num-seqs (TYPICA_MAX_NUM_SEQS)" in last_words("any", TYPICA_MAX_NUM_SEQS="many")
+    assert "--max-num-seqs (TYPICA_MAX_NUM_SEQS)" in last_words(
+        "any", TYPICA_MAX_NUM_SEQS="many"
+    )
     assert "MODEL (TYPICA_MODEL)" in last_words()
 
 
 @pytest.mark.parametrize(
-    ("code", "advice"), [("RepoNotFound", "check the name"), ("GatedRepo", "is gated: ask for access")]
+    ("code", "advice"),
+    [("RepoNotFound", "check the name"), ("GatedRepo", "is gated: ask for access")],
 )
 def test_an_unknown_or_gated_model(code, advice, tmp_path):
     class Hub(BaseHTTPRequestHandler):
@@ -40,7 +45,10 @@ def test_an_unknown_or_gated_model(code, advice, tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         assert advice in last_words(
-            "some/model", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="0"
+            "some/model",
+            HF_ENDPOINT=endpoint,
+            HF_HOME=str(tmp_path),
+            HF_HUB_OFFLINE="0",
         )
         hub.shutdown()
 
@@ -65,7 +73,9 @@ def test_remote_code_stays_off(tmp_path):
 
 def test_a_bad_presets_file(tmp_path):
     (tmp_path / "presets.toml").write_text("[story]\ntop_p = 3")
-    assert "preset 'story', key top_p" in last_words("any", "--presets", tmp_path / "presets.toml")
+    assert "preset 'story', key top_p" in last_words(
+        "any", "--presets", tmp_path / "presets.toml"
+    )
 
 
 def test_options_win_over_variables_and_a_presets_file_is_served(tiny_folder, tmp_path):
@@ -81,7 +91,5 @@ def test_options_win_over_variables_and_a_presets_file_is_served(tiny_folder, tm
 
 
 def test_help_imports_nothing_heavy():
-    check = (
-        "import sys, typica.cli; assert not {'torch', 'transformers', 'numba', 'fastapi'} & set(sys.modules)"
-    )
+    check = "import sys, typica.cli; assert not {'torch', 'transformers', 'numba', 'fastapi'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from tests.text.dropout_fixtures import ENGLISH
+from tests.bpe_dropout.dropout_fixtures import ENGLISH
 from typica import BPEDropout
 from typica.cli import app
 
@@ -47,9 +47,17 @@ def save(folder, text, encoding="utf-8"):
 
 
 def start(*arguments, stdout):
-    command = [sys.executable, "-c", "from typica.cli import app; app()", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-c",
+        "from typica.cli import app; app()",
+        *map(str, arguments),
+    ]
     return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=stdout, env={**os.environ, "NO_COLOR": "1"}
+        command,
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        env={**os.environ, "NO_COLOR": "1"},
     )
 
 
@@ -69,7 +77,9 @@ def trained(tmp_path_factory, text):
 def test_without_dropout_each_line_gets_its_ordinary_encoding(trained, text):
     tokenizer = AutoTokenizer.from_pretrained(trained)
     assert len(tokenizer) == 500
-    assert [record["tokens"] for record in records(trained, text)] == tokenizer(LINES).input_ids
+    assert [record["tokens"] for record in records(trained, text)] == tokenizer(
+        LINES
+    ).input_ids
 
 
 def test_samples_are_those_of_the_library(trained, text):
@@ -79,7 +89,9 @@ def test_samples_are_those_of_the_library(trained, text):
     for number, record in enumerate(output):
         index, sample = divmod(number, 2)
         assert (record["index"], record["sample"]) == (index, sample)
-        assert record["tokens"] == dropout.encode(LINES[index], 0.3, seed=5 + index, sample=sample)
+        assert record["tokens"] == dropout.encode(
+            LINES[index], 0.3, seed=5 + index, sample=sample
+        )
         assert record["count"] == len(record["tokens"]) == len(record["pieces"])
         assert "".join(record["pieces"]) == LINES[index]
 
@@ -95,7 +107,9 @@ def test_files_as_people_save_them_read_like_clean_ones(trained, text, tmp_path,
     options = ("--dropout", 0.3, "--seed", 1)
     assert records(trained, saved, *options) == records(trained, text, *options)
     typica("bpe-train", saved, saved, "--vocab-size", 500, "--out", tmp_path)
-    assert (tmp_path / "tokenizer.json").read_bytes() == (trained / "tokenizer.json").read_bytes()
+    assert (tmp_path / "tokenizer.json").read_bytes() == (
+        trained / "tokenizer.json"
+    ).read_bytes()
 
 
 def test_a_pipe_gets_each_line_before_the_next_is_read(trained):
@@ -136,7 +150,9 @@ def test_a_tokenizer_that_is_not_bpe_works_only_without_dropout(tmp_path, text):
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     assert records(tmp_path, text)[0]["tokens"] == [0]
-    assert "needs a BPE tokenizer" in refusal("tokenize", tmp_path, text, "--dropout", 0.1)
+    assert "needs a BPE tokenizer" in refusal(
+        "tokenize", tmp_path, text, "--dropout", 0.1
+    )
 
 
 @pytest.mark.parametrize("dropout", ["-0.1", "1.5", "nan"])
@@ -145,21 +161,32 @@ def test_dropout_must_be_a_probability(trained, text, dropout):
 
 
 def test_training_never_overwrites_a_tokenizer(trained, text):
-    assert "already holds" in refusal("bpe-train", text, "--vocab-size", 300, "--out", trained)
+    assert "already holds" in refusal(
+        "bpe-train", text, "--vocab-size", 300, "--out", trained
+    )
 
 
-@pytest.mark.parametrize("name", ["tokenizer_config.json", "tokenizer.model", "vocab.json", "config.json"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config.json", "tokenizer.model", "vocab.json", "config.json"]
+)
 def test_training_leaves_a_model_folder_as_it_is(text, tmp_path, name):
     (tmp_path / name).write_text("precious")
     assert name in refusal("bpe-train", text, "--vocab-size", 300, "--out", tmp_path)
-    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "precious"}
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {
+        name: "precious"
+    }
 
 
 def test_a_document_is_neither_tokenized_nor_learnt_from(trained, tmp_path):
     document = save(tmp_path, r"{\rtf1\ansi The ferry\par}")
     assert "RTF" in refusal("tokenize", trained, document)
-    assert "RTF" in refusal("bpe-train", document, "--vocab-size", 300, "--out", tmp_path / "out")
+    assert "RTF" in refusal(
+        "bpe-train", document, "--vocab-size", 300, "--out", tmp_path / "out"
+    )
 
 
 def test_training_says_when_the_text_is_too_small(text, tmp_path):
-    assert "too few" in typica("bpe-train", text, "--vocab-size", 50_000, "--out", tmp_path).stdout
+    assert (
+        "too few"
+        in typica("bpe-train", text, "--vocab-size", 50_000, "--out", tmp_path).stdout
+    )

@@ -29,21 +29,28 @@ from tests.serving import Server, serve, wait_for
 CONFIGURATION = Path(__file__).parents[1] / "deploy/haproxy/haproxy.cfg"
 ANSWERED = f'typica_http_responses_total{{route="{COMPLETIONS}",status="200"}}'
 
-pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="HAProxy is not installed")
+pytestmark = pytest.mark.skipif(
+    not shutil.which("haproxy"), reason="HAProxy is not installed"
+)
 
 
 @pytest.fixture(scope="module")
 def cluster(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("haproxy")
     with ExitStack() as stack, socket.create_server(("127.0.0.1", 0)) as listener:
-        replica = partial(serve, tiny_folder, template_option(folder), OMP_NUM_THREADS="1")
+        replica = partial(
+            serve, tiny_folder, template_option(folder), OMP_NUM_THREADS="1"
+        )
 
         def start(port=0):
             return stack.enter_context(replica(f"--port={port}"))
 
         with ThreadPoolExecutor(2) as threads:
             replicas = list(threads.map(start, [0, 0]))
-        addresses = {f"REPLICA_{i}": f"127.0.0.1:{port_of(r)}" for i, r in enumerate(replicas, start=1)}
+        addresses = {
+            f"REPLICA_{i}": f"127.0.0.1:{port_of(r)}"
+            for i, r in enumerate(replicas, start=1)
+        }
         with (folder / "log").open("w") as log:
             process = subprocess.Popen(
                 ["haproxy", "-f", CONFIGURATION],
@@ -54,7 +61,9 @@ def cluster(tiny_folder, tmp_path_factory):
             )
         stack.enter_context(process)
         stack.callback(process.kill)
-        front = Server(process, folder / "log", f"http://127.0.0.1:{listener.getsockname()[1]}")
+        front = Server(
+            process, folder / "log", f"http://127.0.0.1:{listener.getsockname()[1]}"
+        )
         listener.close()  # it is HAProxy's now
         stack.enter_context(front.http)
         assert front.http.get("/ready").status_code == 200
@@ -62,9 +71,17 @@ def cluster(tiny_folder, tmp_path_factory):
 
 
 def test_extension_fields_arrive(cluster):
-    fields = {"typical_p_sigma": 0.7, "typical_p_lambda": 1.5, "dry_multiplier": 0.8, "bpe_dropout": 0.1}
+    fields = {
+        "typical_p_sigma": 0.7,
+        "typical_p_lambda": 1.5,
+        "dry_multiplier": 0.8,
+        "bpe_dropout": 0.1,
+    }
     body = {"prompt": "a", "trace": True, "seed": 1, **fields}
-    proxied, direct = (server.ok(COMPLETIONS, **body) for server in (cluster.front, cluster.replicas[0]))
+    proxied, direct = (
+        server.ok(COMPLETIONS, **body)
+        for server in (cluster.front, cluster.replicas[0])
+    )
     assert fields.items() <= proxied["sampling"].items()
     assert proxied["choices"] == direct["choices"]
 
@@ -74,14 +91,28 @@ def test_a_stream_is_not_buffered(cluster):
         stream = open_stream(cluster.front.http, n=128, max_tokens=2000)
     lines = stream.iter_lines()
     assert next(lines).startswith("data: ")
-    assert any(replica.metric("typica_requests_running") for replica in cluster.replicas)
+    assert any(
+        replica.metric("typica_requests_running") for replica in cluster.replicas
+    )
     stream.close()
-    wait_for(lambda: not any(replica.metric("typica_requests_running") for replica in cluster.replicas))
+    wait_for(
+        lambda: (
+            not any(
+                replica.metric("typica_requests_running")
+                for replica in cluster.replicas
+            )
+        )
+    )
 
 
 def chat(turns, system=(), content=str):
     roles = itertools.cycle(["user", "assistant"])
-    return CHAT, {"messages": [*system, *({"role": next(roles), "content": content(t)} for t in turns)]}
+    return CHAT, {
+        "messages": [
+            *system,
+            *({"role": next(roles), "content": content(t)} for t in turns),
+        ]
+    }
 
 
 FORMS = {
@@ -95,14 +126,21 @@ FORMS = {
 @pytest.mark.parametrize("padding", [0, 2**18], ids=["short", "longer than the buffer"])
 @pytest.mark.parametrize("form", FORMS)
 def test_conversations_are_spread_and_each_hits_its_cache(cluster, form, padding):
-    before = [replica.metric("typica_prompt_tokens_total") for replica in cluster.replicas]
+    before = [
+        replica.metric("typica_prompt_tokens_total") for replica in cluster.replicas
+    ]
     for number in range(16):
         turns, earlier = [f"{number} {form} {padding}: tell me more. " * 15], 0
         for turn in range(3):
             path, body = FORMS[form](turns)
-            usage = cluster.front.ok(path, seed=turn, max_tokens=1, **body, user=" " * padding)["usage"]
+            usage = cluster.front.ok(
+                path, seed=turn, max_tokens=1, **body, user=" " * padding
+            )["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] > earlier - 32
-            turns, earlier = [*turns, f"Reply {turn}. " * 5, "Go on."], usage["prompt_tokens"]
+            turns, earlier = (
+                [*turns, f"Reply {turn}. " * 5, "Go on."],
+                usage["prompt_tokens"],
+            )
     for replica, count in zip(cluster.replicas, before, strict=True):
         assert replica.metric("typica_prompt_tokens_total") > count
 
@@ -110,9 +148,17 @@ def test_conversations_are_spread_and_each_hits_its_cache(cluster, form, padding
 def test_one_busy_session_spills_over_to_the_other_replica(cluster):
     before = [replica.metric(ANSWERED) for replica in cluster.replicas]
     with engine_paused(cluster.replicas[0]), engine_paused(cluster.replicas[1]):
-        streams = [open_stream(cluster.front.http, {"X-Session-Id": "one"}, max_tokens=1) for _ in range(16)]
+        streams = [
+            open_stream(cluster.front.http, {"X-Session-Id": "one"}, max_tokens=1)
+            for _ in range(16)
+        ]
     assert {read_events(stream)[-1] for stream in streams} == {"[DONE]"}
-    wait_for(lambda: all(r.metric(ANSWERED) >= n + 4 for r, n in zip(cluster.replicas, before, strict=True)))
+    wait_for(
+        lambda: all(
+            r.metric(ANSWERED) >= n + 4
+            for r, n in zip(cluster.replicas, before, strict=True)
+        )
+    )
 
 
 def test_restarting_a_replica_loses_no_request(cluster):
@@ -120,13 +166,17 @@ def test_restarting_a_replica_loses_no_request(cluster):
 
     def client(name):
         """Raises on any reply that is not whole."""
-        for number in itertools.takewhile(lambda _: not enough.wait(0.05), itertools.count()):
+        for number in itertools.takewhile(
+            lambda _: not enough.wait(0.05), itertools.count()
+        ):
             body = LONG_REPLY | {
                 "prompt": f"{name} {number}",
                 "max_tokens": 40,
                 "user": " " * 2**18 * (name < 2),
             }
-            (cluster.front.events if number % 2 else cluster.front.ok)(COMPLETIONS, **body)
+            (cluster.front.events if number % 2 else cluster.front.ok)(
+                COMPLETIONS, **body
+            )
         return number
 
     with ThreadPoolExecutor(8) as threads:

@@ -37,7 +37,9 @@ def cache(tmp_path, monkeypatch):
 
 def start(cache, amount=2):
     """Runs both functions as a new process would, and counts those that came from the cache."""
-    functions = runpy.run_path(str(cache.parent / "functions.py"), run_name=jit.__name__ + "_sample")
+    functions = runpy.run_path(
+        str(cache.parent / "functions.py"), run_name=jit.__name__ + "_sample"
+    )
     plus = functions["plus"]
     times = functions["times"]
     assert (plus(5), times.ctypes(5)) == (5 + amount, 5 * amount)
@@ -68,7 +70,9 @@ def test_a_corrupt_cache_is_rebuilt(cache, caplog, files, damage):
     assert "is damaged" in line
 
 
-def test_a_full_disk_costs_only_the_cache_and_leaves_no_stale_code(cache, caplog, monkeypatch):
+def test_a_full_disk_costs_only_the_cache_and_leaves_no_stale_code(
+    cache, caplog, monkeypatch
+):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -95,10 +99,17 @@ def test_with_no_writable_folder_nothing_is_cached(cache, caplog, monkeypatch):
 
 def test_no_function_uses_numbas_own_cache():
     packages = ("typica.text.", "typica.sampling.", "typica.kernels.cpu.")
-    names = [module.name for module in pkgutil.walk_packages(typica.__path__, "typica.")]
-    modules = [importlib.import_module(name) for name in names if name.startswith(packages)]
+    names = [
+        module.name for module in pkgutil.walk_packages(typica.__path__, "typica.")
+    ]
+    modules = [
+        importlib.import_module(name) for name in names if name.startswith(packages)
+    ]
     functions = [
-        value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher)
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, Dispatcher)
     ]
     caches = {type(function._cache) for function in functions}
     assert jit._TolerantCache in caches

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from typica.text.dropout import BPEDropout
+    from typica.bpe_dropout.encoder import BPEDropout
 
 __version__ = "0.1.0"
 __all__ = ["BPEDropout"]
@@ -12,7 +12,7 @@ __all__ = ["BPEDropout"]
 def __getattr__(name: str) -> object:
     # Imported on first use, so that `import typica` does not wait for Numba.
     if name == "BPEDropout":
-        from typica.text.dropout import BPEDropout
+        from typica.bpe_dropout.encoder import BPEDropout
 
         return BPEDropout
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

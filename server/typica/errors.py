@@ -9,7 +9,11 @@ class RequestError(TypicaError):
     """One request cannot be served. The fields are those of OpenAI's error object."""
 
     def __init__(
-        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
     ) -> None:
         super().__init__(message)
         self.param = param

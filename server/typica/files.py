@@ -52,7 +52,9 @@ def _require_plain_text(name: str, start: bytes) -> None:
         if content.startswith(signature):
             if signature.startswith(b"PK"):
                 kind = _ZIPPED_DOCUMENTS.get(Path(name).suffix.lower(), kind)
-            raise TypicaError(f"{name} is {kind}: export its text as a plain text file (.txt, UTF-8).")
+            raise TypicaError(
+                f"{name} is {kind}: export its text as a plain text file (.txt, UTF-8)."
+            )
 
 
 def copy_without_replacing(source: Path, target: Path) -> None:

@@ -34,7 +34,12 @@ def cached_cfunc(signature: Any, **options: Any) -> Decorator:
     """Stands for `numba.cfunc` with its cache on."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        callback = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=options)
+        callback = CFunc(
+            function,
+            sigutils.normalize_signature(signature),
+            locals={},
+            options=options,
+        )
         callback._cache = _open_cache(function)
         callback.compile()
         return callback
@@ -65,14 +70,18 @@ class _TolerantCache(FunctionCache):
         try:
             return super().load_overload(signature, target_context)
         except Exception:  # a damaged pickle can raise anything
-            _warn_once(f"Numba's cache in {self.cache_path} is damaged or unreadable: compiling again.")
+            _warn_once(
+                f"Numba's cache in {self.cache_path} is damaged or unreadable: compiling again."
+            )
             self._remove_index()
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
             super().save_overload(signature, compiled)
-        except Exception as error:  # saving also reads the index, which may be damaged and read-only
+        except (
+            Exception
+        ) as error:  # saving also reads the index, which may be damaged and read-only
             reason = getattr(error, "strerror", None) or type(error).__name__
             _warn_unwritable(f"in {self.cache_path} cannot be written ({reason})")
             # The index is written first, and may now point at the code of an older source.

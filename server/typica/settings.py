@@ -21,7 +21,9 @@ Repeatable = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings, EngineConfig):
-    model_config = SettingsConfigDict(env_prefix="TYPICA_", env_ignore_empty=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(
+        env_prefix="TYPICA_", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     host: str = "127.0.0.1"
     """The address to listen on. Beyond loopback it takes --api-key or --no-auth."""
@@ -78,7 +80,11 @@ class Settings(BaseSettings, EngineConfig):
     @classmethod
     def _ignore_service_link(cls, value: Any) -> Any:
         """Kubernetes sets TYPICA_PORT=tcp://… in every pod that lives beside a Service named typica."""
-        return cls.model_fields["port"].default if str(value).startswith("tcp://") else value
+        return (
+            cls.model_fields["port"].default
+            if str(value).startswith("tcp://")
+            else value
+        )
 
     @property
     def is_loopback(self) -> bool:

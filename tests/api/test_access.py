@@ -24,7 +24,14 @@ def keyed(tiny_folder):
 
 @pytest.fixture(scope="module")
 def keyless(tiny_folder):
-    with serve(tiny_folder, "--api-key=", "--cors-origin", FRIEND, "--allowed-host", "LLM.example") as server:
+    with serve(
+        tiny_folder,
+        "--api-key=",
+        "--cors-origin",
+        FRIEND,
+        "--allowed-host",
+        "LLM.example",
+    ) as server:
         yield server
 
 
@@ -37,7 +44,10 @@ def complete(server, headers, **body):
 
 
 def preflight(server, origin):
-    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    asked = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
     return server.http.options(COMPLETIONS, headers={"Origin": origin, **asked})
 
 
@@ -70,27 +80,44 @@ def test_a_key_admits(keyed, headers):
 )
 def test_anything_else_gets_401(keyed, headers):
     response = complete(keyed, headers)
-    assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert (response.status_code, response.headers["WWW-Authenticate"]) == (
+        401,
+        "Bearer",
+    )
     assert response.json()["error"]["code"] == "invalid_api_key"
 
 
 def test_only_probes_and_pages_go_without_a_key(keyed):
     paths = keyed.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    routes += [("get", "/"), ("get", "/docs"), ("get", "/static/index.html"), ("post", "/v1/token/encode")]
-    statuses = {path: keyed.http.request(method, path).status_code for method, path in routes}
+    routes += [
+        ("get", "/"),
+        ("get", "/docs"),
+        ("get", "/static/index.html"),
+        ("post", "/v1/token/encode"),
+    ]
+    statuses = {
+        path: keyed.http.request(method, path).status_code for method, path in routes
+    }
     assert statuses["/metrics"] == 401
-    assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(
-        ["/health", "/ready", "/", "/docs", "/static/index.html"], 200
-    )
+    assert {
+        path: status for path, status in statuses.items() if status != 401
+    } == dict.fromkeys(["/health", "/ready", "/", "/docs", "/static/index.html"], 200)
 
 
 def test_keys_do_not_share_the_prefix_cache(keyed):
     def cached(key):
-        usage = complete(keyed, bearer(key), prompt="A long and private beginning. " * 8).json()["usage"]
+        usage = complete(
+            keyed, bearer(key), prompt="A long and private beginning. " * 8
+        ).json()["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
-    assert [cached(key) > 0 for key in (KEY, KEY, OTHER_KEY, OTHER_KEY)] == [False, True, False, True]
+    assert [cached(key) > 0 for key in (KEY, KEY, OTHER_KEY, OTHER_KEY)] == [
+        False,
+        True,
+        False,
+        True,
+    ]
 
 
 def test_prompts_and_keys_stay_out_of_the_log(keyed):
@@ -107,8 +134,17 @@ def test_prompts_and_keys_stay_out_of_the_log(keyed):
         complete(keyed, bearer(KEY), prompt=secret, **fields)
     complete(keyed, bearer(secret))
     keyed.http.post(COMPLETIONS, content=f'{{"prompt": {secret}', headers=bearer(KEY))
-    keyed.http.post(CHAT, json={"messages": [{"role": "user", "content": secret}]}, headers=bearer(KEY))
-    for path in [f"/{secret}", f"/v1/models/{secret}", f"/v1/models?key={KEY}", f"/static/{secret}"]:
+    keyed.http.post(
+        CHAT,
+        json={"messages": [{"role": "user", "content": secret}]},
+        headers=bearer(KEY),
+    )
+    for path in [
+        f"/{secret}",
+        f"/v1/models/{secret}",
+        f"/v1/models?key={KEY}",
+        f"/static/{secret}",
+    ]:
         keyed.http.get(path, headers=bearer(KEY))
     complete(keyed, {"X-Request-Id": "the-last", **bearer(OTHER_KEY)})
     wait_for(lambda: "id=the-last" in keyed.log)
@@ -125,23 +161,33 @@ def test_a_crash_is_logged_without_its_message(caplog):
             return await client.get("http://localhost/?swordfish")
 
     response = asyncio.run(call())
-    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert (response.status_code, response.json()["error"]["type"]) == (
+        500,
+        "server_error",
+    )
     assert f"id={response.headers['X-Request-Id']} failed: KeyError" in caplog.text
     assert "swordfish" not in caplog.text
 
 
 def test_each_request_has_an_id_and_one_line(keyless):
-    assert complete(keyless, {"X-Request-Id": "mine.1"}).headers["X-Request-Id"] == "mine.1"
-    made_up = complete(keyless, {"X-Request-Id": "not one word"}, top_p=2).headers["X-Request-Id"]
+    assert (
+        complete(keyless, {"X-Request-Id": "mine.1"}).headers["X-Request-Id"]
+        == "mine.1"
+    )
+    made_up = complete(keyless, {"X-Request-Id": "not one word"}, top_p=2).headers[
+        "X-Request-Id"
+    ]
     assert re.fullmatch("[0-9a-f]{16}", made_up)
     wait_for(
         lambda: re.search(
-            rf"POST /v1/completions 400 \d+ms id={made_up} code=invalid_value param=top_p\n", keyless.log
+            rf"POST /v1/completions 400 \d+ms id={made_up} code=invalid_value param=top_p\n",
+            keyless.log,
         )
     )
     [line] = [line for line in keyless.log.splitlines() if "mine.1" in line]
     assert re.search(
-        r" POST /v1/completions 200 \d+ms id=mine.1 prompt=1 cached=0 generated=1 complete$", line
+        r" POST /v1/completions 200 \d+ms id=mine.1 prompt=1 cached=0 generated=1 complete$",
+        line,
     )
 
 
@@ -150,16 +196,34 @@ def test_each_request_has_an_id_and_one_line(keyless):
     [
         *(
             (host, 200)
-            for host in ["localhost:1", "[::1]:1", "192.0.2.1", "typica", "gpu.local", "llm.example:1"]
+            for host in [
+                "localhost:1",
+                "[::1]:1",
+                "192.0.2.1",
+                "typica",
+                "gpu.local",
+                "llm.example:1",
+            ]
         ),
-        *((host, 403) for host in ["stranger.example", "localhost.stranger.example", "127.0.0.1.example:1"]),
+        *(
+            (host, 403)
+            for host in [
+                "stranger.example",
+                "localhost.stranger.example",
+                "127.0.0.1.example:1",
+            ]
+        ),
     ],
 )
-def test_with_no_key_a_name_that_anyone_could_register_is_refused(keyless, host, status):
+def test_with_no_key_a_name_that_anyone_could_register_is_refused(
+    keyless, host, status
+):
     assert complete(keyless, {"Host": host}).status_code == status
 
 
-@pytest.mark.parametrize("origin", [STRANGER, "null", "http://127.0.0.1:1", f"{FRIEND}.example"])
+@pytest.mark.parametrize(
+    "origin", [STRANGER, "null", "http://127.0.0.1:1", f"{FRIEND}.example"]
+)
 def test_with_no_key_a_foreign_page_is_refused(keyless, origin):
     response = complete(keyless, {"Origin": origin})
     assert response.status_code == 403
@@ -172,7 +236,10 @@ def test_the_servers_own_pages_may_call(keyless):
 
 def test_cors_is_only_for_the_listed_origins(keyless, keyed):
     for response in (preflight(keyless, FRIEND), complete(keyless, {"Origin": FRIEND})):
-        assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (200, FRIEND)
+        assert (
+            response.status_code,
+            response.headers["Access-Control-Allow-Origin"],
+        ) == (200, FRIEND)
     for response in (preflight(keyless, STRANGER), preflight(keyed, FRIEND)):
         assert "Access-Control-Allow-Origin" not in response.headers
 
@@ -184,9 +251,21 @@ def test_cors_is_only_for_the_listed_origins(keyless, keyed):
         ("/health", {}, "code=method_not_allowed"),
         (COMPLETIONS, {"mirostat": 2}, "code=unsupported_parameter param=mirostat"),
         (COMPLETIONS, {"temprature": 2}, "code=unknown_parameter param=*"),
-        (COMPLETIONS, {"logit_bias": {"4111": "a"}}, "code=invalid_value param=logit_bias.*"),
-        (COMPLETIONS, {"prompt": "a" * 3000}, "code=context_length_exceeded param=prompt"),
-        (CHAT, {"messages": [{"role": "a"}]}, "code=invalid_value param=messages.*.role"),
+        (
+            COMPLETIONS,
+            {"logit_bias": {"4111": "a"}},
+            "code=invalid_value param=logit_bias.*",
+        ),
+        (
+            COMPLETIONS,
+            {"prompt": "a" * 3000},
+            "code=context_length_exceeded param=prompt",
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "a"}]},
+            "code=invalid_value param=messages.*.role",
+        ),
         (
             COMPLETIONS,
             {"stream": True, "custom_token_bans": list(range(259))},

@@ -17,7 +17,9 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 def requests_of(client):
-    return json.loads((Path(__file__).parent / "fixtures" / f"{client}.json").read_text())
+    return json.loads(
+        (Path(__file__).parent / "fixtures" / f"{client}.json").read_text()
+    )
 
 
 TAVERN = requests_of("sillytavern")
@@ -42,14 +44,19 @@ def deltas(events, index=0):
 
 
 def text_of(choices):
-    return "".join(c["delta"].get("content", "") if "delta" in c else c["text"] for c in choices)
+    return "".join(
+        c["delta"].get("content", "") if "delta" in c else c["text"] for c in choices
+    )
 
 
 def assert_each_token_has_alternatives(choices, count):
     *tokens, closing = choices
     assert tokens and closing["finish_reason"]
     for choice in tokens:
-        (token,), (alternatives,) = choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+        (token,), (alternatives,) = (
+            choice["logprobs"]["tokens"],
+            choice["logprobs"]["top_logprobs"],
+        )
         assert token in alternatives
         assert len(alternatives) in (count, count + 1)
 
@@ -64,9 +71,14 @@ def test_sillytavern_presets_apply(smol, preset):
 
 def test_sillytavern_picks_a_preset_from_the_model_menu(smol):
     request = TAVERN["text"] | TAVERN["probabilities"]
-    assert request["model"] in [model["id"] for model in smol.http.get("/v1/models").json()["data"]]
+    assert request["model"] in [
+        model["id"] for model in smol.http.get("/v1/models").json()["data"]
+    ]
     events = stream(smol, COMPLETIONS, request | {"trace": True})
-    assert events[0]["sampling"].items() >= {"typical_p": 0.35, "typical_p_sigma": 0.5}.items()
+    assert (
+        events[0]["sampling"].items()
+        >= {"typical_p": 0.35, "typical_p_sigma": 0.5}.items()
+    )
     assert_each_token_has_alternatives(deltas(events), 10)
 
 
@@ -93,20 +105,29 @@ def test_sillytavern_stops_by_hanging_up(smol, path, mode):
     with smol.http.stream("POST", path, json=request) as response:
         assert next(response.iter_lines()).startswith("data: ")
     logged = f"id={response.headers['x-request-id']} "
-    (line,) = wait_for(lambda: [line for line in smol.log.splitlines() if logged in line])
+    (line,) = wait_for(
+        lambda: [line for line in smol.log.splitlines() if logged in line]
+    )
     assert line.endswith("cancelled")
 
 
 def test_sillytavern_chat_shows_probabilities(smol):
     choices = deltas(stream(smol, CHAT, TAVERN["chat"]))
-    entries = [choice["logprobs"]["content"][0] for choice in choices if choice["logprobs"]]
+    entries = [
+        choice["logprobs"]["content"][0] for choice in choices if choice["logprobs"]
+    ]
     assert "".join(entry["token"] for entry in entries) == text_of(choices)
     assert {len(entry["top_logprobs"]) for entry in entries} == {5}
 
 
 def test_sillytavern_chat_adds_parameters_to_a_preset(smol):
-    events = stream(smol, CHAT, TAVERN["chat"] | TAVERN["additional_parameters"] | {"trace": True})
-    assert events[0]["sampling"].items() >= {"typical_p_sigma": 0.5, "typical_p_lambda": 1.5}.items()
+    events = stream(
+        smol, CHAT, TAVERN["chat"] | TAVERN["additional_parameters"] | {"trace": True}
+    )
+    assert (
+        events[0]["sampling"].items()
+        >= {"typical_p_sigma": 0.5, "typical_p_lambda": 1.5}.items()
+    )
     for index in range(2):
         swipe = text_of(deltas(events, index))
         assert swipe and "lighthouse" not in swipe.lower()
@@ -117,7 +138,10 @@ def test_node_retrieves_a_model_by_its_escaped_name(smol):
 
 
 def test_node_chat_is_the_same_streamed(smol):
-    whole, events = smol.ok(CHAT, **NODE["chat"]), stream(smol, CHAT, NODE["chat_stream"])
+    whole, events = (
+        smol.ok(CHAT, **NODE["chat"]),
+        stream(smol, CHAT, NODE["chat_stream"]),
+    )
     (choice,), choices = whole["choices"], deltas(events)
     assert text_of(choices) == choice["message"]["content"] != ""
     # Its stream helper throws without a role or a finish reason.
@@ -136,13 +160,18 @@ def test_guidellm_gets_the_length_that_it_asks_for(smol):
     events = stream(smol, CHAT, GUIDELLM["chat"])
     counts = [event["usage"]["completion_tokens"] for event in events]
     assert counts == sorted(counts)
-    assert (events[-1]["choices"], counts[-1]) == ([], GUIDELLM["chat"]["max_completion_tokens"])
+    assert (events[-1]["choices"], counts[-1]) == (
+        [],
+        GUIDELLM["chat"]["max_completion_tokens"],
+    )
 
 
 def test_lm_eval_finds_the_tokenizer(smol):
     assert smol.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     tokens = smol.ok("/tokenize", **LM_EVAL["tokenize"])["tokens"]
-    assert smol.ok("/detokenize", tokens=tokens)["prompt"] == LM_EVAL["tokenize"]["prompt"]
+    assert (
+        smol.ok("/detokenize", tokens=tokens)["prompt"] == LM_EVAL["tokenize"]["prompt"]
+    )
 
 
 def test_lm_eval_scores_match_its_hf_backend(smol):
@@ -162,20 +191,28 @@ def test_lm_eval_texts_match_its_hf_backend(smol):
 
 @pytest.mark.parametrize("settings", MIKUPAD["differences"])
 def test_mikupad_shows_probabilities(smol, settings):
-    events = stream(smol, COMPLETIONS, MIKUPAD["completion"] | MIKUPAD["differences"][settings])
+    events = stream(
+        smol, COMPLETIONS, MIKUPAD["completion"] | MIKUPAD["differences"][settings]
+    )
     assert_each_token_has_alternatives(deltas(events), 10)
 
 
 def test_mikupad_counts_and_splits_text(smol):
     assert smol.ok("/v1/token/encode", prompt="The lamp")["length"] == 2
     tokens = smol.ok("/v1/token/encode", text="The lamp")["tokens"]
-    assert [smol.ok("/v1/token/decode", tokens=[token])["text"] for token in tokens] == ["The", " lamp"]
+    assert [
+        smol.ok("/v1/token/decode", tokens=[token])["text"] for token in tokens
+    ] == ["The", " lamp"]
 
 
 def test_open_webui_parameters_apply(smol):
     events = stream(smol, CHAT, OPEN_WEBUI["chat"] | {"trace": True})
     assert text_of(deltas(events)).strip()
-    expected = {"repetition_penalty": 1.1, "repetition_penalty_range": 64, "typical_p_sigma": 0.5}
+    expected = {
+        "repetition_penalty": 1.1,
+        "repetition_penalty_range": 64,
+        "typical_p_sigma": 0.5,
+    }
     assert events[0]["sampling"].items() >= expected.items()
 
 
@@ -191,7 +228,9 @@ def test_open_webui_parameters_apply(smol):
     ],
     ids=str,
 )
-def test_another_servers_option_is_refused_only_where_it_would_matter(option, idle_with):
+def test_another_servers_option_is_refused_only_where_it_would_matter(
+    option, idle_with
+):
     request = NODE["chat"] | {"rep_pen_range": 64} | option
     ChatBody.model_validate(request | idle_with)
     with pytest.raises(RequestError, match=f"`{next(iter(option))}` is not supported"):
@@ -200,7 +239,12 @@ def test_another_servers_option_is_refused_only_where_it_would_matter(option, id
 
 def test_the_repetition_penalty_looks_back_over_its_range(kernels):
     states = [
-        state(prompt=[0, 1], reply=[2, 2], repetition_penalty=2, repetition_penalty_range=last)
+        state(
+            prompt=[0, 1],
+            reply=[2, 2],
+            repetition_penalty=2,
+            repetition_penalty_range=last,
+        )
         for last in (2, 3, 100, 0, -1)
     ]
     logits, _ = sample(kernels, [[4, -4, 4, 4]] * len(states), states)

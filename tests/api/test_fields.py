@@ -7,7 +7,7 @@ import pytest
 from typica.api.chat_schemas import ChatBody
 from typica.api.completions import CompletionBody
 from typica.api.foreign_fields import UNSUPPORTED
-from typica.api.policy import accepted_names
+from typica.api.unsupported_fields import accepted_names
 
 PATH = "/v1/completions"
 
@@ -52,10 +52,17 @@ def test_a_bad_field_is_named(smol, fields, named):
 
 @pytest.mark.parametrize(
     ("slip", "meant"),
-    [("typical_sigma", "typical_p_sigma"), ("typical_p_lamda", "typical_p_lambda"), ("topK", "top_k")],
+    [
+        ("typical_sigma", "typical_p_sigma"),
+        ("typical_p_lamda", "typical_p_lambda"),
+        ("topK", "top_k"),
+    ],
 )
 def test_a_slip_gets_a_suggestion(smol, slip, meant):
-    assert f"Did you mean `{meant}`" in smol.refusal(PATH, prompt="Hi", **{slip: 1})["message"]
+    assert (
+        f"Did you mean `{meant}`"
+        in smol.refusal(PATH, prompt="Hi", **{slip: 1})["message"]
+    )
 
 
 def test_what_changes_nothing_is_accepted(smol):
@@ -68,9 +75,9 @@ def test_what_changes_nothing_is_accepted(smol):
         "tfs": 1,
         "best_of": 1,
     }
-    assert applied(smol, seed=1, dry_base=0, model="", metadata={"a": 1}, store=True, **harmless) == applied(
-        smol, seed=1
-    )
+    assert applied(
+        smol, seed=1, dry_base=0, model="", metadata={"a": 1}, store=True, **harmless
+    ) == applied(smol, seed=1)
 
 
 def test_the_main_name_wins_over_its_alias(smol):
@@ -88,22 +95,28 @@ def test_an_extension_alone_switches_typical_sampling_on(smol):
     )
 
 
-@pytest.mark.parametrize("fields", [{"prompt": "cut \ud83d"}, {"prompt": "Hi", "stop": ["\udc00"]}])
+@pytest.mark.parametrize(
+    "fields", [{"prompt": "cut \ud83d"}, {"prompt": "Hi", "stop": ["\udc00"]}]
+)
 def test_a_lone_surrogate_is_named(smol, fields):
     assert "lone surrogate" in smol.refusal(PATH, **fields)["message"]
 
 
 def test_a_model_that_is_not_served_is_404(smol):
-    assert smol.refusal(PATH, 404, prompt="Hi", model="gpt-4")["code"] == "model_not_found"
+    assert (
+        smol.refusal(PATH, 404, prompt="Hi", model="gpt-4")["code"] == "model_not_found"
+    )
 
 
 def test_the_openapi_document_describes_the_fields(smol):
-    sigma = smol.http.get("/openapi.json").json()["components"]["schemas"]["CompletionBody"]["properties"][
-        "typical_p_sigma"
-    ]
-    assert (sigma["minimum"], sigma["maximum"], sigma["default"]) == (0, 100, 0) and "σ" in sigma[
-        "description"
-    ]
+    sigma = smol.http.get("/openapi.json").json()["components"]["schemas"][
+        "CompletionBody"
+    ]["properties"]["typical_p_sigma"]
+    assert (sigma["minimum"], sigma["maximum"], sigma["default"]) == (
+        0,
+        100,
+        0,
+    ) and "σ" in sigma["description"]
     assert smol.http.get("/docs").status_code == 200
 
 
@@ -138,7 +151,10 @@ def test_another_servers_option_is_refused_unless_it_is_off(smol, name, on, off)
         ({"penalty_range": 9}, {"repetition_penalty_range": 9}),
         ({"repeat_penalty": 1.2, "repeat_last_n": 0}, {"repetition_penalty": 1}),
         ({"repeat_penalty": 1.2, "repeat_last_n": -1}, {"repetition_penalty": 1.2}),
-        ({"repeat_penalty": 1.2, "repeat_last_n": 0, "rep_pen_range": 0}, {"repetition_penalty": 1.2}),
+        (
+            {"repeat_penalty": 1.2, "repeat_last_n": 0, "rep_pen_range": 0},
+            {"repetition_penalty": 1.2},
+        ),
         ({"min_new_tokens": 9}, {"min_tokens": 9}),
         ({"logit_bias": []}, {"logit_bias": {}}),
         ({"logit_bias": ""}, {"logit_bias": {}}),
@@ -156,4 +172,6 @@ def test_another_servers_spelling_applies(smol, sent, meant):
 def test_the_value_that_a_refusal_advises_is_accepted(body):
     required = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
     for name in UNSUPPORTED.keys() - accepted_names(body):
-        assert body.model_validate(required | {name: UNSUPPORTED[name][0]}) == body.model_validate(required)
+        assert body.model_validate(
+            required | {name: UNSUPPORTED[name][0]}
+        ) == body.model_validate(required)

@@ -19,14 +19,23 @@ from typica.sampling.params import SamplingParams
 class Link:
     def __init__(self, monkeypatch):
         self.now = 0
-        monkeypatch.setattr(client_module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(
+            client_module, "time", SimpleNamespace(monotonic=lambda: self.now)
+        )
         self.sent = []
         self.client = EngineClient(max_backlog=10)
-        self.client._transport = SimpleNamespace(write=lambda data: self.sent.extend(Unframer().feed(data)))
+        self.client._transport = SimpleNamespace(
+            write=lambda data: self.sent.extend(Unframer().feed(data))
+        )
 
     def submit(self):
         prompts = [Prompt(array("i", [1]))]
-        request = Request(id=self.client.new_id(), prompts=prompts, params=SamplingParams(), max_tokens=1)
+        request = Request(
+            id=self.client.new_id(),
+            prompts=prompts,
+            params=SamplingParams(),
+            max_tokens=1,
+        )
         self.client.submit(request)
         return request.id
 
@@ -81,13 +90,22 @@ def test_a_real_engine_answers_after_a_request_that_it_never_ran(tiny_folder):
         client = EngineClient(max_backlog=10)
         await client.connect(link)
         prompts = [Prompt(array("i", [1]))]
-        client.submit(Request(id=client.new_id(), prompts=prompts, params=SamplingParams(), max_tokens=9))
+        client.submit(
+            Request(
+                id=client.new_id(),
+                prompts=prompts,
+                params=SamplingParams(),
+                max_tokens=9,
+            )
+        )
         client.cancel(0)
         assert client._owes_report
         await asyncio.to_thread(wait_for, lambda: not client._owes_report)
         assert not client.is_dead
 
-    with engine_process(EngineConfig(model=str(tiny_folder), device="cpu", kernels="reference")) as link:
+    with engine_process(
+        EngineConfig(model=str(tiny_folder), device="cpu", kernels="reference")
+    ) as link:
         messages = startup_messages(link)
         next(messages)
         next(messages)

@@ -38,7 +38,9 @@ def test_sigterm_to_the_group_stops_admissions_and_lets_streams_finish(tiny_fold
             wait_for(lambda: not is_listening(server))
             server.process.terminate()  # as a wrapper in the group would, in passing it on
             with pytest.raises(subprocess.TimeoutExpired):
-                server.process.wait(1)  # sse-starlette looks for a shutdown twice a second
+                server.process.wait(
+                    1
+                )  # sse-starlette looks for a shutdown twice a second
         *tokens, closing, done = read_events(stream)
         assert (len(tokens), done) == (LONG_REPLY["max_tokens"], "[DONE]")
         assert '"finish_reason":"length"' in closing
@@ -54,9 +56,16 @@ def test_at_the_deadline_a_stream_ends_with_an_error(tiny_folder):
         assert server.process.wait(30) == 0
 
 
-def test_when_the_engine_dies_open_requests_fail_and_the_exit_status_says_so(tiny_folder):
-    with serve(tiny_folder, "--max-num-seqs=1") as server, ThreadPoolExecutor(1) as thread:
-        whole = thread.submit(server.post, COMPLETIONS, **LONG_REPLY | {"n": 128, "max_tokens": 2000})
+def test_when_the_engine_dies_open_requests_fail_and_the_exit_status_says_so(
+    tiny_folder,
+):
+    with (
+        serve(tiny_folder, "--max-num-seqs=1") as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        whole = thread.submit(
+            server.post, COMPLETIONS, **LONG_REPLY | {"n": 128, "max_tokens": 2000}
+        )
         wait_for(lambda: server.metric("typica_requests_running"))
         with engine_paused(server) as engine:
             stream = open_stream(server.http)
@@ -67,10 +76,15 @@ def test_when_the_engine_dies_open_requests_fail_and_the_exit_status_says_so(tin
         assert "The engine stopped" in server.log
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the engine ends when it next uses its link")
+@pytest.mark.skipif(
+    sys.platform != "linux",
+    reason="elsewhere the engine ends when it next uses its link",
+)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_even_a_busy_engine_does_not_outlive_the_http_process(tiny_folder, number):
-    with subprocess.Popen([*TYPICA, "serve", tiny_folder, "--port=0"], stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*TYPICA, "serve", tiny_folder, "--port=0"], stderr=subprocess.PIPE
+    ) as process:
         assert process.stderr.readline().startswith(b"Starting")
         engine = engine_of(process)
         engine.suspend()  # as deaf as in the middle of a download
@@ -83,17 +97,22 @@ def test_even_a_busy_engine_does_not_outlive_the_http_process(tiny_folder, numbe
 
 
 @pytest.mark.parametrize(
-    ("options", "key"), [(["--host=0.0.0.0"], ""), (["--host=::"], " , "), (["--host=", "--api-key="], "")]
+    ("options", "key"),
+    [(["--host=0.0.0.0"], ""), (["--host=::"], " , "), (["--host=", "--api-key="], "")],
 )
 def test_it_does_not_listen_beyond_loopback_without_a_key(options, key):
     environment = os.environ | {"TYPICA_API_KEY": key}
     command = [*TYPICA, "serve", "/no/model", *options]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=60
+    )
     assert result.returncode == 1
     assert "--no-auth" in result.stderr
 
 
-@pytest.mark.parametrize(("variable", "port"), [("tcp://192.0.2.1:80", 8000), ("9000", 9000), ("", 8000)])
+@pytest.mark.parametrize(
+    ("variable", "port"), [("tcp://192.0.2.1:80", 8000), ("9000", 9000), ("", 8000)]
+)
 def test_the_port_that_kubernetes_injects_is_ignored(monkeypatch, variable, port):
     monkeypatch.setenv("TYPICA_PORT", variable)
     assert Settings(model="any").port == port

@@ -7,7 +7,13 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.operating import COMPLETIONS, connect, engine_paused, open_stream, read_events
+from tests.operating import (
+    COMPLETIONS,
+    connect,
+    engine_paused,
+    open_stream,
+    read_events,
+)
 from tests.serving import serve, wait_for
 from typica.api.memory import Account, ClientMemory
 from typica.errors import RequestError
@@ -43,7 +49,16 @@ def send(connection, body, missing=0):
     [
         (SCORED | {"n": 128}, 400),
         ({"prompt": "a", "n": 128, "max_tokens": 2000, "logprobs": 5}, 400),
-        ({"prompt": "a", "n": 128, "max_tokens": -1, "ignore_eos": True, "trace": True}, 400),
+        (
+            {
+                "prompt": "a",
+                "n": 128,
+                "max_tokens": -1,
+                "ignore_eos": True,
+                "trace": True,
+            },
+            400,
+        ),
         (SHORT | {"user": "🙂" + "x" * 4 * MB}, 413),
     ],
     ids=["scored prompts", "long replies", "endless replies", "a body"],
@@ -51,7 +66,10 @@ def send(connection, body, missing=0):
 def test_a_request_that_could_never_fit_is_refused_at_once(server, body, status):
     with engine_paused(server):
         error = server.refusal(COMPLETIONS, status, **body)
-    assert error["code"] == "request_too_large" and "--max-client-memory-mb" in error["message"]
+    assert (
+        error["code"] == "request_too_large"
+        and "--max-client-memory-mb" in error["message"]
+    )
 
 
 def test_waiting_requests_fill_the_bound_and_leave_room_for_a_small_one(server):
@@ -70,7 +88,11 @@ def test_waiting_requests_fill_the_bound_and_leave_room_for_a_small_one(server):
 def test_bodies_count_while_they_arrive(server):
     with ExitStack() as connections:
         for _ in range(2):
-            send(connections.enter_context(connect(server)), {"user": "x" * 11 * MB}, missing=1)
+            send(
+                connections.enter_context(connect(server)),
+                {"user": "x" * 11 * MB},
+                missing=1,
+            )
         wait_for(lambda: server.metric(HELD) > 22 * MB)
         server.refusal(COMPLETIONS, 429, **SHORT, user="x" * 3 * MB)
         server.ok(COMPLETIONS, **SHORT)
@@ -80,15 +102,24 @@ def test_the_choices_of_an_unread_stream_hold_their_prompts_scores_once(server):
     before = server.metric("typica_time_to_first_token_seconds_count")
     unread = open_stream(server.http, **SCORED, n=128)
     wait_for(lambda: server.metric("typica_time_to_first_token_seconds_count") > before)
-    wait_for(lambda: not server.metric("typica_requests_running") + server.metric("typica_requests_waiting"))
+    wait_for(
+        lambda: (
+            not server.metric("typica_requests_running")
+            + server.metric("typica_requests_waiting")
+        )
+    )
     assert 0 < server.metric(HELD) < BOUND / 4
     unread.close()
 
 
-def test_an_unread_stream_is_dropped_and_one_that_is_read_may_pass_the_bound_in_all(server):
+def test_an_unread_stream_is_dropped_and_one_that_is_read_may_pass_the_bound_in_all(
+    server,
+):
     unread = open_stream(server.http, **SCORED | {"prompt": [SCORED["prompt"]] * 128})
     logged = f"id={unread.headers['X-Request-Id']} code=memory_full"
-    events = server.events(COMPLETIONS, **SCORED | {"prompt": [SCORED["prompt"]] * 6}, n=2)
+    events = server.events(
+        COMPLETIONS, **SCORED | {"prompt": [SCORED["prompt"]] * 6}, n=2
+    )
     assert (
         sum(
             len(event["choices"][0]["logprobs"]["tokens"])
@@ -123,9 +154,13 @@ def test_a_large_whole_reply_arrives_intact(server):
 
 def test_a_whole_reply_counts_until_it_has_been_read(server):
     # The system's buffers would otherwise take all of it.
-    small_buffer = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)])
+    small_buffer = httpx.HTTPTransport(
+        socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)]
+    )
     with (
-        httpx.Client(base_url=server.url, transport=small_buffer, timeout=120, trust_env=False) as http,
+        httpx.Client(
+            base_url=server.url, transport=small_buffer, timeout=120, trust_env=False
+        ) as http,
         http.stream("POST", "/tokenize", json={"prompt": "x" * 10**6}) as response,
     ):
         assert server.metric(HELD) > int(response.headers["Content-Length"]) > 6 * MB

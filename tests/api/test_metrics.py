@@ -18,8 +18,12 @@ ROOT = Path(__file__).parents[2]
 def server(tiny_folder, tmp_path_factory):
     """Its cache holds about 2,000 tokens."""
     template = template_option(tmp_path_factory.mktemp("template"))
-    with serve(tiny_folder, template, "--kv-cache-gb=0.001", "--dtype=float32") as server:
-        server.complete("a", max_tokens=1)  # a metric with labels shows only once it has a value
+    with serve(
+        tiny_folder, template, "--kv-cache-gb=0.001", "--dtype=float32"
+    ) as server:
+        server.complete(
+            "a", max_tokens=1
+        )  # a metric with labels shows only once it has a value
         yield server
 
 
@@ -29,14 +33,21 @@ def samples(server):
 
 
 def totals(server):
-    return Counter({(sample.name, *sample.labels.values()): sample.value for sample in samples(server)})
+    return Counter(
+        {
+            (sample.name, *sample.labels.values()): sample.value
+            for sample in samples(server)
+        }
+    )
 
 
 def test_the_counters_agree_with_the_usage(server):
     before = totals(server)
     body = {"prompt": "x" * 100, "max_tokens": 5, "ignore_eos": True}
     server.ok(COMPLETIONS, **body, n=2)
-    cached = server.ok(COMPLETIONS, **body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+    cached = server.ok(COMPLETIONS, **body)["usage"]["prompt_tokens_details"][
+        "cached_tokens"
+    ]
     server.refusal(COMPLETIONS, **body, top_p=2)
     server.http.get("/a/path/of/any/length")
     expected = {
@@ -56,7 +67,11 @@ def test_the_counters_agree_with_the_usage(server):
 
 
 def test_the_gauges_follow_a_request_until_its_client_leaves(server):
-    gauges = ("typica_requests_running", "typica_requests_waiting", "typica_kv_blocks_used")
+    gauges = (
+        "typica_requests_running",
+        "typica_requests_waiting",
+        "typica_kv_blocks_used",
+    )
     stream = open_stream(server.http, n=100, max_tokens=1500)
     wait_for(lambda: all(map(server.metric, gauges)))
     stream.close()
@@ -65,19 +80,31 @@ def test_the_gauges_follow_a_request_until_its_client_leaves(server):
 
 
 @pytest.mark.parametrize(
-    "file", ["prometheus/rules.yml", "grafana/typica.json", "kubernetes/autoscaler.yaml"]
+    "file",
+    ["prometheus/rules.yml", "grafana/typica.json", "kubernetes/autoscaler.yaml"],
 )
 def test_deployment_files_name_only_metrics_that_exist(server, file):
-    named = set(re.findall(r"\b(?:typica|process)_\w+", (ROOT / "deploy" / file).read_text()))
+    named = set(
+        re.findall(r"\b(?:typica|process)_\w+", (ROOT / "deploy" / file).read_text())
+    )
     assert named
     assert named <= {sample.name for sample in samples(server)}
 
 
 def test_the_docs_list_every_metric(server):
-    ours = {sample.name for sample in samples(server) if sample.name.startswith("typica_")}
-    names = {re.sub("_(bucket|count|sum)$", "", name) for name in ours if not name.endswith("_created")}
+    ours = {
+        sample.name for sample in samples(server) if sample.name.startswith("typica_")
+    }
+    names = {
+        re.sub("_(bucket|count|sum)$", "", name)
+        for name in ours
+        if not name.endswith("_created")
+    }
     names.add("typica_fallback")  # it has a value only when something has fallen back
-    assert set(re.findall(r"`(typica_\w+)", (ROOT / "docs/operations.md").read_text())) == names
+    assert (
+        set(re.findall(r"`(typica_\w+)", (ROOT / "docs/operations.md").read_text()))
+        == names
+    )
 
 
 def test_a_short_soak_leaves_nothing_behind(server):

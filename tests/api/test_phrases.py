@@ -26,18 +26,32 @@ def test_a_phrase_is_not_missed_after_a_rewind(smol, phrases):
 
 def test_a_grammar_takes_the_way_on_that_is_left(smol):
     fields = {"guided_regex": " blue (bird|sky)", "n": 16}
-    replies = choices(smol, "I looked up and saw a", banned_strings=["blue bird"], **fields)
-    assert {(choice["text"], choice["finish_reason"]) for choice in replies} == {(" blue sky", "stop")}
-    replies = choices(smol, "I looked up and saw a", banned_strings=["blue bird", "e sky"], **fields)
+    replies = choices(
+        smol, "I looked up and saw a", banned_strings=["blue bird"], **fields
+    )
+    assert {(choice["text"], choice["finish_reason"]) for choice in replies} == {
+        (" blue sky", "stop")
+    }
+    replies = choices(
+        smol, "I looked up and saw a", banned_strings=["blue bird", "e sky"], **fields
+    )
     assert {choice["finish_reason"] for choice in replies} == {"content_filter"}
 
 
 @pytest.mark.parametrize("letter", ["e", " "])
 def test_a_ban_that_most_tokens_break_still_leaves_a_reply(smol, letter):
     for choice in choices(
-        smol, STORY, n=4, temperature=0.3, max_tokens=8, ignore_eos=True, banned_strings=[letter]
+        smol,
+        STORY,
+        n=4,
+        temperature=0.3,
+        max_tokens=8,
+        ignore_eos=True,
+        banned_strings=[letter],
     ):
-        assert choice["finish_reason"] == "length" and letter not in choice["text"].lower()
+        assert (
+            choice["finish_reason"] == "length" and letter not in choice["text"].lower()
+        )
 
 
 def test_a_stop_string_may_be_a_special_token(smol):
@@ -56,4 +70,6 @@ def test_a_schema_that_has_ended_gives_its_json(smol, fields):
         "additionalProperties": False,
     }
     (choice,) = choices(smol, "JSON:", guided_json=schema, max_tokens=50, **fields)
-    assert choice["finish_reason"] == "stop" and list(json.loads(choice["text"])) == ["ok"]
+    assert choice["finish_reason"] == "stop" and list(json.loads(choice["text"])) == [
+        "ok"
+    ]

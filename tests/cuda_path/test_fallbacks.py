@@ -20,14 +20,23 @@ from typica.text.tokenizer import byte_tokenizer
 
 pytestmark = pytest.mark.cuda
 
-SMALL = {"dtype": "float32", "max_num_seqs": 2, "max_step_tokens": 8, "kv_cache_gb": 0.002}
+SMALL = {
+    "dtype": "float32",
+    "max_num_seqs": 2,
+    "max_step_tokens": 8,
+    "kv_cache_gb": 0.002,
+}
 
 
 def outcome(folder, device):
     with torch.inference_mode():
-        engine = start_engine(EngineConfig(model=str(folder), device=device, **SMALL), byte_tokenizer())
+        engine = start_engine(
+            EngineConfig(model=str(folder), device=device, **SMALL), byte_tokenizer()
+        )
         typical = request(0, range(11), 6, n=2, typical_p=0.5, repetition_penalty=1.2)
-        return [reply.tokens for reply in run(engine, [typical]).values()], engine.fallbacks
+        return [
+            reply.tokens for reply in run(engine, [typical]).values()
+        ], engine.fallbacks
 
 
 def a_card():
@@ -43,7 +52,9 @@ def fail_to_compile(*_, **__):
     raise RuntimeError("ptxas fatal: no such architecture")
 
 
-def test_kernels_that_do_not_compile_are_replaced_inside_the_graphs(tiny_folder, expected, monkeypatch):
+def test_kernels_that_do_not_compile_are_replaced_inside_the_graphs(
+    tiny_folder, expected, monkeypatch
+):
     broken = [name for name in PRIMITIVES if name != "attend"]
     for name in broken:
         monkeypatch.setattr(CudaKernels, name, fail_to_compile)
@@ -53,7 +64,9 @@ def test_kernels_that_do_not_compile_are_replaced_inside_the_graphs(tiny_folder,
     assert "does not compile or run (ptxas fatal" in fallbacks["norm"]
 
 
-def test_a_capture_that_fails_leaves_the_kernels_working(tiny_folder, expected, monkeypatch):
+def test_a_capture_that_fails_leaves_the_kernels_working(
+    tiny_folder, expected, monkeypatch
+):
     embed = layers.embed
 
     def embed_and_wait(table, ids, scale):
@@ -68,7 +81,9 @@ def test_a_capture_that_fails_leaves_the_kernels_working(tiny_folder, expected, 
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(tiny_folder, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda.CUDAGraph if HAS_GPU else Graph, "replay", lambda _: None)
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph if HAS_GPU else Graph, "replay", lambda _: None
+    )
     with a_card():
         tokens, fallbacks = outcome(tiny_folder, "cuda")
     assert (tokens, list(fallbacks)) == (expected, ["graphs"])
@@ -76,7 +91,9 @@ def test_a_graph_that_replays_wrongly_is_not_used(tiny_folder, expected, monkeyp
 
 
 def test_a_kernel_that_is_wrong_only_on_a_later_layer_is_found(tmp_path, monkeypatch):
-    folder = save_tiny_model(tmp_path, "qwen2", layer_types=["full_attention", "sliding_attention"])
+    folder = save_tiny_model(
+        tmp_path, "qwen2", layer_types=["full_attention", "sliding_attention"]
+    )
     attend = CudaKernels.attend
 
     def wrong_with_a_window(kernels, qkv, attention, *rest):
@@ -112,5 +129,10 @@ def test_a_kernel_that_wrecks_the_device_is_named(tiny_folder, monkeypatch):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr(CudaKernels, "norm", wreck)
-    with simulated_cuda(), pytest.raises(TypicaError, match=r"`norm`.*illegal memory.*--kernels reference"):
+    with (
+        simulated_cuda(),
+        pytest.raises(
+            TypicaError, match=r"`norm`.*illegal memory.*--kernels reference"
+        ),
+    ):
         outcome(tiny_folder, "cuda")

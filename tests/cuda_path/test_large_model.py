@@ -17,7 +17,7 @@ from typica.engine.config import EngineConfig
 from typica.engine.messages import Failed, Finished
 from typica.kernels import check
 from typica.kernels.comparison import Comparison
-from typica.sampling.scores import Wanted
+from typica.sampling.logprobs import LogprobOptions
 from typica.text.tokenizer import byte_tokenizer
 
 pytestmark = [pytest.mark.cuda, needs_simulation]
@@ -47,15 +47,30 @@ CLIENTS = [
     {"temperature": 0},
     {},
     {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
-    {"typical_p": 0.35, "typical_p_sigma": 0.5, "typical_p_lambda": 1.5, "typical_p_delta": 0.2},
+    {
+        "typical_p": 0.35,
+        "typical_p_sigma": 0.5,
+        "typical_p_lambda": 1.5,
+        "typical_p_delta": 0.2,
+    },
     {"temperature": 0.8, "min_p": 0.05, "dry_multiplier": 0.8, "xtc_probability": 0.5},
-    {"top_a": 0.1, "top_n_sigma": 2, "dynamic_temperature": True, "temperature_last": True},
+    {
+        "top_a": 0.1,
+        "top_n_sigma": 2,
+        "dynamic_temperature": True,
+        "temperature_last": True,
+    },
     {"dynamic_temperature": True, "dynatemp_max": 2, "min_p": 0.1},
-    {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "logit_bias": {5: 1}, "min_tokens": 2},
+    {
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.2,
+        "logit_bias": {5: 1},
+        "min_tokens": 2,
+    },
     {"custom_token_bans": [7], "banned_strings": ["never"], "n": 3},
-    {"scores": Wanted(5, kept=True), "prompt_scores": Wanted(3)},
-    {"scores": Wanted(kept=True, distribution=True), "max_tokens": 1},
-    {"prompt_scores": Wanted(), "max_tokens": 0},
+    {"scores": LogprobOptions(5, kept=True), "prompt_scores": LogprobOptions(3)},
+    {"scores": LogprobOptions(kept=True, distribution=True), "max_tokens": 1},
+    {"prompt_scores": LogprobOptions(), "max_tokens": 0},
     {"grammar": "any"},
 ]
 
@@ -66,7 +81,9 @@ def started(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     LLAMA_8B.save_pretrained(folder)
     context = int(re.search(r"TYPICA_MAX_MODEL_LEN-(\d+)", COMPOSE.read_text())[1])
-    config = EngineConfig(model=str(folder), device="cuda", load_format="dummy", max_model_len=context)
+    config = EngineConfig(
+        model=str(folder), device="cuda", load_format="dummy", max_model_len=context
+    )
     load_model = startup.load_model
     checked = set()
 
@@ -90,7 +107,9 @@ def started(tmp_path_factory):
         patch.setattr(startup, "load_model", load_as_from_files)
         patch.setattr(backend, "check_kernels", check_and_note)
         # With no values there is nothing to compare, but each kernel must still be launched.
-        patch.setattr(Comparison, "_compare", lambda self, run, *_, **__: run(self._tuned))
+        patch.setattr(
+            Comparison, "_compare", lambda self, run, *_, **__: run(self._tuned)
+        )
         patch.setattr(torch, "allclose", lambda *_, **__: True)
         engine = startup.start_engine(config, byte_tokenizer())
         device.is_serving = True
@@ -109,7 +128,9 @@ def test_every_kernel_that_serves_was_checked(started):
     assert device.compiled == checked
 
 
-def test_ten_thousand_mixed_requests_neither_capture_nor_compile_nor_wait_twice(started):
+def test_ten_thousand_mixed_requests_neither_capture_nor_compile_nor_wait_twice(
+    started,
+):
     engine, device, _ = started
     chance = random.Random(0)
     sent = ended = sequences = 0
@@ -120,7 +141,10 @@ def test_ten_thousand_mixed_requests_neither_capture_nor_compile_nor_wait_twice(
                 fields = {"max_tokens": chance.randint(1, 8)} | chance.choice(kinds)
                 length = 9000 if sent % 2500 == 1 else chance.choice([1, 2, 3, 5, 40])
                 grammar = AnyToken() if fields.pop("grammar", None) else None
-                engine.add(request(sent, chance.choices(range(256), k=length), **fields), grammar)
+                engine.add(
+                    request(sent, chance.choices(range(256), k=length), **fields),
+                    grammar,
+                )
                 sent += 1
                 sequences += fields.get("n", 1)
         events = engine.step()

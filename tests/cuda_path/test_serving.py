@@ -9,8 +9,18 @@ from tests.simulated_cuda.process import environment, read_report
 
 pytestmark = pytest.mark.cuda
 
-SMALL = ["--dtype=float32", "--max-num-seqs=4", "--max-step-tokens=16", "--kv-cache-gb=0.002"]
-TYPICAL = {"typical_p": 0.5, "typical_p_sigma": 0.5, "typical_p_lambda": 1.5, "typical_p_delta": 0.2}
+SMALL = [
+    "--dtype=float32",
+    "--max-num-seqs=4",
+    "--max-step-tokens=16",
+    "--kv-cache-gb=0.002",
+]
+TYPICAL = {
+    "typical_p": 0.5,
+    "typical_p_sigma": 0.5,
+    "typical_p_lambda": 1.5,
+    "typical_p_delta": 0.2,
+}
 
 
 def stream_texts(server):
@@ -41,7 +51,9 @@ def on_the_cpu(tiny_folder):
 
 def test_seeded_typical_text_is_the_cpus(tiny_folder, on_the_cpu, tmp_path):
     report = tmp_path / "report"
-    with serve(tiny_folder, *SMALL, "--device=cuda", **({} if HAS_GPU else environment(report))) as server:
+    with serve(
+        tiny_folder, *SMALL, "--device=cuda", **({} if HAS_GPU else environment(report))
+    ) as server:
         assert stream_texts(server) == on_the_cpu
         assert "onto cuda:0" in server.log
         assert "\ntypica_fallbacks 0.0\n" in server.http.get("/metrics").text
@@ -52,7 +64,9 @@ def test_seeded_typical_text_is_the_cpus(tiny_folder, on_the_cpu, tmp_path):
 
 
 @needs_simulation
-def test_wrong_kernels_are_replaced_and_the_text_stays_right(tiny_folder, on_the_cpu, tmp_path):
+def test_wrong_kernels_are_replaced_and_the_text_stays_right(
+    tiny_folder, on_the_cpu, tmp_path
+):
     simulated = environment(tmp_path / "report", idle_kernels=["_attend", "_search"])
     with serve(tiny_folder, *SMALL, "--device=auto", **simulated) as server:
         assert stream_texts(server) == on_the_cpu

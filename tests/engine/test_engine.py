@@ -9,13 +9,13 @@ import torch
 from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
 from tests.models import random_model, tiny_config
+from typica.grammars import ReplyGrammar, regex_rules
+from typica.grammars import matcher as grammars
+from typica.grammars.compiler import GrammarCompiler
+from typica.grammars.matcher import Grammar
 from typica.kernels.cpu.backend import CpuKernels
 from typica.model.runner import Runner
-from typica.sampling import grammar as grammars
-from typica.sampling.grammar import Grammar
-from typica.sampling.grammar_compiler import GrammarCompiler
-from typica.sampling.scores import Wanted
-from typica.text.grammars import ReplyGrammar, regex_rules
+from typica.sampling.logprobs import LogprobOptions
 from typica.text.tokenizer import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -35,7 +35,9 @@ class PaddingKernels(CpuKernels):
 def grammar_of(pattern):
     grammar = ReplyGrammar({})
     grammar.allow(regex_rules(pattern))
-    return GrammarCompiler(TOKENIZER.backend_tokenizer, 259, frozenset([END])).compile(grammar.source())
+    return GrammarCompiler(TOKENIZER.backend_tokenizer, 259, frozenset([END])).compile(
+        grammar.source()
+    )
 
 
 def favouring(text, amount=12):
@@ -43,20 +45,37 @@ def favouring(text, amount=12):
 
 
 KINDS = [
-    {"temperature": 0, "scores": Wanted(3), "prompt_scores": Wanted(2)},
-    {"typical_p": 0.5, "typical_p_sigma": 1, "typical_p_lambda": 1.5, "scores": Wanted(kept=True), "n": 2},
+    {"temperature": 0, "scores": LogprobOptions(3), "prompt_scores": LogprobOptions(2)},
+    {
+        "typical_p": 0.5,
+        "typical_p_sigma": 1,
+        "typical_p_lambda": 1.5,
+        "scores": LogprobOptions(kept=True),
+        "n": 2,
+    },
     {
         "dry_multiplier": 2,
         "repetition_penalty": 1.3,
         "frequency_penalty": 0.5,
         "logit_bias": favouring("abc"),
     },
-    {"top_a": 0.1, "top_n_sigma": 3, "xtc_probability": 0.5, "dynamic_temperature": True, "dynatemp_max": 2},
+    {
+        "top_a": 0.1,
+        "top_n_sigma": 3,
+        "xtc_probability": 0.5,
+        "dynamic_temperature": True,
+        "dynatemp_max": 2,
+    },
     {"banned_strings": ["AB", "bba"], "logit_bias": favouring("abc"), "temperature": 3},
-    {"stop": ("ca",), "logit_bias": favouring("abc"), "temperature": 3, "min_tokens": 2},
+    {
+        "stop": ("ca",),
+        "logit_bias": favouring("abc"),
+        "temperature": 3,
+        "min_tokens": 2,
+    },
     {"logit_bias": {END: 7}, "custom_token_bans": [1, 2, 3], "top_k": 50},
     {"grammar": "[a-c]{3,20}!", "banned_strings": ["aa"], "temperature": 3},
-    {"max_tokens": 0, "prompt_scores": Wanted(1)},
+    {"max_tokens": 0, "prompt_scores": LogprobOptions(1)},
 ]
 
 
@@ -66,19 +85,33 @@ def mixed_requests(count, seed, longest_reply=45):
     story = [chance.randrange(256) for _ in range(100)]
     requests = []
     for id in range(count):
-        fields = {"max_tokens": chance.randint(longest_reply // 3, longest_reply)} | KINDS[id % len(KINDS)]
+        fields = {
+            "max_tokens": chance.randint(longest_reply // 3, longest_reply)
+        } | KINDS[id % len(KINDS)]
         prompt = story[: chance.choice([1, 28, 31, 32, 33, 62, 64, 90])]
         pattern = fields.pop("grammar", None)
-        requests.append((request(id, prompt, seed=id, **fields), pattern and grammar_of(pattern)))
+        requests.append(
+            (request(id, prompt, seed=id, **fields), pattern and grammar_of(pattern))
+        )
     return requests
 
 
 def alone(decoder, requests):
-    return {key: reply for one in requests for key, reply in run(new_engine(decoder), [one]).items()}
+    return {
+        key: reply
+        for one in requests
+        for key, reply in run(new_engine(decoder), [one]).items()
+    }
 
 
 def outcome(reply):
-    return reply.tokens, reply.text, reply.scores, reply.prompt_scores, reply.finished[:4]
+    return (
+        reply.tokens,
+        reply.text,
+        reply.scores,
+        reply.prompt_scores,
+        reply.finished[:4],
+    )
 
 
 @pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
@@ -88,11 +121,20 @@ def decoder(request):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("replay", [False, True])
-@pytest.mark.parametrize(("blocks", "sequences", "tokens"), [(200, 32, 256), (200, 5, 7), (6, 16, 40)])
-def test_on_the_cpu_results_are_the_same_to_the_bit(decoder, overlap, replay, blocks, sequences, tokens):
+@pytest.mark.parametrize(
+    ("blocks", "sequences", "tokens"), [(200, 32, 256), (200, 5, 7), (6, 16, 40)]
+)
+def test_on_the_cpu_results_are_the_same_to_the_bit(
+    decoder, overlap, replay, blocks, sequences, tokens
+):
     requests = mixed_requests(27, seed=blocks + tokens)
     engine = new_engine(
-        decoder, blocks=blocks, sequences=sequences, tokens=tokens, replay=replay, overlap=overlap
+        decoder,
+        blocks=blocks,
+        sequences=sequences,
+        tokens=tokens,
+        replay=replay,
+        overlap=overlap,
     )
     replies, expected = run(engine, requests), alone(decoder, requests)
     assert {key: outcome(reply) for key, reply in replies.items()} == {
@@ -123,18 +165,31 @@ def test_the_cuda_kernels_end_to_end(graphs):
     kernels = make_kernels("cuda")
     if not graphs and kernels.device.type == "cpu":
         pytest.skip("with no GPU, graphs on and off differ only in padding")
-    requests = mixed_requests(len(KINDS), seed=1, longest_reply=40 if kernels.device.type == "cuda" else 6)
-    engine = new_engine(decoder_of(MODEL, kernels), blocks=8, tokens=100, replay=graphs, overlap=True)
+    requests = mixed_requests(
+        len(KINDS), seed=1, longest_reply=40 if kernels.device.type == "cuda" else 6
+    )
+    engine = new_engine(
+        decoder_of(MODEL, kernels), blocks=8, tokens=100, replay=graphs, overlap=True
+    )
     replies = run(engine, requests)
-    for key, expected in alone(decoder_of(MODEL, make_kernels("reference")), requests).items():
+    for key, expected in alone(
+        decoder_of(MODEL, make_kernels("reference")), requests
+    ).items():
         reply = replies[key]
-        assert (reply.tokens, reply.finished[:4]) == (expected.tokens, expected.finished[:4])
+        assert (reply.tokens, reply.finished[:4]) == (
+            expected.tokens,
+            expected.finished[:4],
+        )
         for ours, theirs in zip(
-            reply.prompt_scores + reply.scores, expected.prompt_scores + expected.scores, strict=True
+            reply.prompt_scores + reply.scores,
+            expected.prompt_scores + expected.scores,
+            strict=True,
         ):
             if theirs is not None:
                 assert ours.surprise() == pytest.approx(theirs.surprise(), abs=1e-3)
-                assert ours.kept == (theirs.kept and pytest.approx(theirs.kept, abs=1e-3))
+                assert ours.kept == (
+                    theirs.kept and pytest.approx(theirs.kept, abs=1e-3)
+                )
 
 
 def count_computed(monkeypatch):
@@ -151,16 +206,22 @@ def count_computed(monkeypatch):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("step_tokens", [40, 100, 2048])
-@pytest.mark.parametrize("scores", [None, Wanted(2)])
-def test_choices_compute_and_hold_their_prompt_once(decoder, monkeypatch, overlap, step_tokens, scores):
+@pytest.mark.parametrize("scores", [None, LogprobOptions(2)])
+def test_choices_compute_and_hold_their_prompt_once(
+    decoder, monkeypatch, overlap, step_tokens, scores
+):
     engine, loads = new_engine(decoder, tokens=step_tokens, overlap=overlap), []
     computed = count_computed(monkeypatch)
     choices = request(0, range(100), 4, n=8, ignore_eos=True, prompt_scores=scores)
     replies = run(engine, [choices], lambda _: loads.append(engine.load))
-    assert [replies[0, choice].finished.cached_tokens for choice in range(8)] == [0] + [96] * 7
+    assert [replies[0, choice].finished.cached_tokens for choice in range(8)] == [0] + [
+        96
+    ] * 7
     assert max(load.blocks_used for load in loads) <= 3 + 8
     assert sum(computed) == 96 + 8 * (4 + 3)
-    assert all(reply.prompt_scores == replies[0, 0].prompt_scores for reply in replies.values())
+    assert all(
+        reply.prompt_scores == replies[0, 0].prompt_scores for reply in replies.values()
+    )
     assert len(replies[0, 7].prompt_scores) == (99 if scores else 0)
 
 
@@ -174,7 +235,9 @@ def test_many_choices_leave_another_callers_prefix_cached(decoder):
 def test_callers_with_different_salts_share_nothing(decoder):
     engine = new_engine(decoder)
     cached = [
-        run(engine, [request(0, range(70), cache_salt=salt)])[0, 0].finished.cached_tokens
+        run(engine, [request(0, range(70), cache_salt=salt)])[
+            0, 0
+        ].finished.cached_tokens
         for salt in (b"a", b"b", b"a")
     ]
     assert cached == [0, 0, 64]
@@ -182,16 +245,26 @@ def test_callers_with_different_salts_share_nothing(decoder):
 
 def test_a_reply_may_fill_the_whole_cache(decoder):
     replies = run(
-        new_engine(decoder, blocks=2, overlap=True), [request(i, [i], 999, ignore_eos=True) for i in range(3)]
+        new_engine(decoder, blocks=2, overlap=True),
+        [request(i, [i], 999, ignore_eos=True) for i in range(3)],
     )
-    assert [(len(reply.tokens), reply.finished.reason) for reply in replies.values()] == [(63, "length")] * 3
+    assert [
+        (len(reply.tokens), reply.finished.reason) for reply in replies.values()
+    ] == [(63, "length")] * 3
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("fields", [{}, {"max_tokens": 0, "prompt_scores": Wanted()}, {"n": 3}])
+@pytest.mark.parametrize(
+    "fields", [{}, {"max_tokens": 0, "prompt_scores": LogprobOptions()}, {"n": 3}]
+)
 def test_a_prompt_may_fill_the_whole_cache(decoder, overlap, fields):
-    replies = run(new_engine(decoder, blocks=2, overlap=overlap), [request(0, range(64), **fields)])
-    assert {(reply.text, reply.finished.reason) for reply in replies.values()} == {("", "length")}
+    replies = run(
+        new_engine(decoder, blocks=2, overlap=overlap),
+        [request(0, range(64), **fields)],
+    )
+    assert {(reply.text, reply.finished.reason) for reply in replies.values()} == {
+        ("", "length")
+    }
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -203,8 +276,18 @@ def test_nan_in_one_sequence_fails_it_alone_and_leaves_no_trace_in_the_cache(ove
         new_engine(decoder, blocks=4, overlap=overlap),
         request(1, [5, 6, 7], 60, custom_token_bans=[258]),
     )
-    replies = run(engine, [request(0, [258] * 60), request(2, [258] * 9, prompt_scores=Wanted()), sound])
-    assert "not finite" in replies[0, 0].failed.message and "not finite" in replies[2, 0].failed.message
+    replies = run(
+        engine,
+        [
+            request(0, [258] * 60),
+            request(2, [258] * 9, prompt_scores=LogprobOptions()),
+            sound,
+        ],
+    )
+    assert (
+        "not finite" in replies[0, 0].failed.message
+        and "not finite" in replies[2, 0].failed.message
+    )
     assert (
         replies[1, 0].tokens
         == run(engine, [sound])[1, 0].tokens
@@ -219,7 +302,10 @@ def test_a_token_whose_values_are_not_finite_spoils_no_shared_prefix(kernels, dt
     model = random_model(tiny_config("llama"))
     model.model.embed_tokens.weight[258] = torch.nan
     decoder = decoder_of(model, make_kernels(kernels.name, dtype))
-    engine, sound = new_engine(decoder), request(1, [*range(35), 7], 2, custom_token_bans=[258])
+    engine, sound = (
+        new_engine(decoder),
+        request(1, [*range(35), 7], 2, custom_token_bans=[258]),
+    )
     failed = run(engine, [request(0, [*range(35), 258, 1, 2])])[0, 0].failed
     assert failed.status == 500
     reply = run(engine, [sound])[1, 0]
@@ -229,13 +315,26 @@ def test_a_token_whose_values_are_not_finite_spoils_no_shared_prefix(kernels, dt
 
 def test_one_seed_draws_independently_for_different_prompts(decoder):
     """At this temperature the noise alone decides."""
-    requests = [request(id, [id, 1], 1, seed=1, temperature=100, ignore_eos=True) for id in range(100)]
-    assert len({reply.tokens[0] for reply in run(new_engine(decoder), requests).values()}) > 70
+    requests = [
+        request(id, [id, 1], 1, seed=1, temperature=100, ignore_eos=True)
+        for id in range(100)
+    ]
+    assert (
+        len({reply.tokens[0] for reply in run(new_engine(decoder), requests).values()})
+        > 70
+    )
 
 
 def test_banning_the_end_of_sequence_leaves_the_stop_tokens(decoder):
-    fields = {"logit_bias": {65: 50, END: 100}, "ban_eos_token": True, "stop_token_ids": frozenset([65])}
-    replies = run(new_engine(decoder), [request(0, [1], **fields), request(1, [1], min_tokens=3, **fields)])
+    fields = {
+        "logit_bias": {65: 50, END: 100},
+        "ban_eos_token": True,
+        "stop_token_ids": frozenset([65]),
+    }
+    replies = run(
+        new_engine(decoder),
+        [request(0, [1], **fields), request(1, [1], min_tokens=3, **fields)],
+    )
     assert (replies[0, 0].tokens, replies[0, 0].finished.reason) == ([65], "stop")
     assert replies[1, 0].tokens.index(65) == 3
 
@@ -250,16 +349,27 @@ def test_a_grammar_that_has_ended_ends_the_reply_whatever_bans_the_end(decoder, 
 def test_choices_share_their_requests_large_sets(decoder):
     stop_ids = frozenset(range(100, 257))
     engine = new_engine(decoder)
-    engine.add(request(0, [1], n=3, stop_token_ids=stop_ids, min_tokens=4, custom_token_bans=[5]))
-    first, *others = (generation.state.allowed() for generation in engine._generations.values())
+    engine.add(
+        request(
+            0, [1], n=3, stop_token_ids=stop_ids, min_tokens=4, custom_token_bans=[5]
+        )
+    )
+    first, *others = (
+        generation.state.allowed() for generation in engine._generations.values()
+    )
     assert all(mask is first for mask in others)
-    assert all(stop_ids.isdisjoint(reply.tokens[:4]) for reply in run(engine, []).values())
+    assert all(
+        stop_ids.isdisjoint(reply.tokens[:4]) for reply in run(engine, []).values()
+    )
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_slow_mask_delays_only_its_own_request(decoder, monkeypatch, overlap):
     """Its masks do not come until its neighbour has finished."""
-    requests = [(request(0, [1], 40, n=2), grammar_of("[a-c]{30}")), request(1, [2], 50, ignore_eos=True)]
+    requests = [
+        (request(0, [1], 40, n=2), grammar_of("[a-c]{30}")),
+        request(1, [2], 50, ignore_eos=True),
+    ]
     expected = alone(decoder, requests)
     compute, may_go_on = Grammar._compute_mask, threading.Event()
 
@@ -270,7 +380,11 @@ def test_a_slow_mask_delays_only_its_own_request(decoder, monkeypatch, overlap):
     monkeypatch.setattr(grammars, "_SLOW_MASK_SECONDS", -1)
     monkeypatch.setattr(Grammar, "_compute_mask", held_up)
     engine = new_engine(decoder, overlap=overlap)
-    replies = run(engine, requests, lambda step: step > 5 and engine.load.running == 2 and may_go_on.set())
+    replies = run(
+        engine,
+        requests,
+        lambda step: step > 5 and engine.load.running == 2 and may_go_on.set(),
+    )
     assert {key: outcome(reply) for key, reply in replies.items()} == {
         key: outcome(reply) for key, reply in expected.items()
     }
@@ -279,6 +393,11 @@ def test_a_slow_mask_delays_only_its_own_request(decoder, monkeypatch, overlap):
 @pytest.mark.parametrize("letters", ["ab", "".join(map(chr, range(40, 120)))])
 def test_a_reply_that_cannot_avoid_a_banned_phrase_ends_without_it(decoder, letters):
     """It runs out of tokens, or of retries."""
-    trapped = request(0, [1], 50, banned_strings=[a + b for a in letters for b in letters])
-    reply = run(new_engine(decoder), [(trapped, grammar_of(f"[{letters[0]}-{letters[-1]}]{{9}}"))])[0, 0]
+    trapped = request(
+        0, [1], 50, banned_strings=[a + b for a in letters for b in letters]
+    )
+    reply = run(
+        new_engine(decoder),
+        [(trapped, grammar_of(f"[{letters[0]}-{letters[-1]}]{{9}}"))],
+    )[0, 0]
     assert reply.text == "" and reply.finished.reason == "content_filter"

@@ -12,33 +12,56 @@ from transformers import PreTrainedTokenizerFast
 from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
 from tests.models import random_model, tiny_config
-from typica.sampling.grammar_compiler import GrammarCompiler
-from typica.text.grammars import ReplyGrammar, regex_rules
+from typica.grammars import ReplyGrammar, regex_rules
+from typica.grammars.compiler import GrammarCompiler
 from typica.text.vocabulary import Vocabulary
 
 LETTERS = "abAé "
-MERGES = [("a", "b"), ("b", "a"), ("Ġ", "a"), ("Ã", "©"), ("©", "a"), ("b", "Ã"), ("ab", "Ġ"), ("b", "b")]
+MERGES = [
+    ("a", "b"),
+    ("b", "a"),
+    ("Ġ", "a"),
+    ("Ã", "©"),
+    ("©", "a"),
+    ("b", "Ã"),
+    ("ab", "Ġ"),
+    ("b", "b"),
+]
 
 
 def small_tokenizer():
     """Every byte, and some longer tokens, of which two cut é in half."""
-    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in MERGES]
-    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, MERGES))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [
+        left + right for left, right in MERGES
+    ]
+    backend = Tokenizer(
+        models.BPE({piece: token for token, piece in enumerate(pieces)}, MERGES)
+    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+    )
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", pad_token="<|pad|>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|pad|>"
+    )
 
 
 TOKENIZER = small_tokenizer()
 VOCABULARY = Vocabulary(TOKENIZER)
 SIZE, END, PAD = len(TOKENIZER), TOKENIZER.eos_token_id, TOKENIZER.pad_token_id
-IN_USE = [token for token in range(END) if set(VOCABULARY.bytes_of(token)) <= set(LETTERS.encode())]
+IN_USE = [
+    token
+    for token in range(END)
+    if set(VOCABULARY.bytes_of(token)) <= set(LETTERS.encode())
+]
 COMPILER = GrammarCompiler(TOKENIZER.backend_tokenizer, SIZE, frozenset([END]))
 
 
 @pytest.fixture(scope="module")
 def decoder():
-    return decoder_of(random_model(tiny_config("llama", vocab_size=SIZE)), make_kernels("cpu"))
+    return decoder_of(
+        random_model(tiny_config("llama", vocab_size=SIZE)), make_kernels("cpu")
+    )
 
 
 @cache
@@ -50,7 +73,8 @@ def grammar_of(pattern):
 
 def phrases(chance, most, lengths):
     return [
-        "".join(chance.choices(LETTERS, k=chance.choice(lengths))) for _ in range(chance.randint(0, most))
+        "".join(chance.choices(LETTERS, k=chance.choice(lengths)))
+        for _ in range(chance.randint(0, most))
     ]
 
 
@@ -62,24 +86,43 @@ def holds(text, banned):
 def test_no_reply_holds_a_banned_phrase_or_a_stop_string(decoder, overlap):
     chance, cases, requests = random.Random(overlap), [], []
     for id in range(500):
-        banned, stops = phrases(chance, 6, [1, 2, 2, 3, 3, 4]), phrases(chance, 2, [3, 4])
+        banned, stops = (
+            phrases(chance, 6, [1, 2, 2, 3, 3, 4]),
+            phrases(chance, 2, [3, 4]),
+        )
         pattern = chance.choice([None, None, "[abé ]+", "(a|b|ab |Aé)*b"])
         cases.append((banned, stops, pattern))
         fields = {
             "temperature": 8,
-            "custom_token_bans": sorted(set(range(SIZE)) - {*IN_USE, PAD, *[END] * bool(pattern)}),
+            "custom_token_bans": sorted(
+                set(range(SIZE)) - {*IN_USE, PAD, *[END] * bool(pattern)}
+            ),
             "hidden_ids": frozenset([END, PAD]),
         }
-        one = request(id, [1], 30, n=2, seed=id, banned_strings=banned, stop=tuple(stops), **fields)
+        one = request(
+            id,
+            [1],
+            30,
+            n=2,
+            seed=id,
+            banned_strings=banned,
+            stop=tuple(stops),
+            **fields,
+        )
         requests.append((one, pattern and grammar_of(pattern)))
 
-    replies = run(new_engine(decoder, TOKENIZER, blocks=100, sequences=64, overlap=overlap), requests)
+    replies = run(
+        new_engine(decoder, TOKENIZER, blocks=100, sequences=64, overlap=overlap),
+        requests,
+    )
     for (id, _), reply in replies.items():
         banned, stops, pattern = cases[id]
         assert not holds(reply.text, banned)
         assert not any(stop in reply.text for stop in stops)
         # What was sent is the start of what the engine kept: none of it was taken back.
-        spelt = b"".join(VOCABULARY.bytes_of(token) for token in reply.tokens if token < END)
+        spelt = b"".join(
+            VOCABULARY.bytes_of(token) for token in reply.tokens if token < END
+        )
         assert spelt.decode(errors="replace").startswith(reply.text)
         assert len(reply.tokens) <= reply.finished.generated_tokens
         if reply.tokens[-1:] == [END]:
@@ -95,7 +138,11 @@ def test_content_filter_comes_only_when_every_way_on_is_banned(decoder, overlap)
     chance, cases, requests = random.Random(overlap), [], []
     for id in range(150):
         slots = [
-            [chance.choice(LETTERS) + word for word in ["", *phrases(chance, 2, [1, 3])]] for _ in range(3)
+            [
+                chance.choice(LETTERS) + word
+                for word in ["", *phrases(chance, 2, [1, 3])]
+            ]
+            for _ in range(3)
         ]
         language = ["".join(words) for words in itertools.product(*slots)]
         banned = [
@@ -106,10 +153,18 @@ def test_content_filter_comes_only_when_every_way_on_is_banned(decoder, overlap)
         cases.append((language, banned))
         pattern = "".join(f"({'|'.join(words)})" for words in slots)
         requests.append(
-            (request(id, [1], 40, n=2, seed=id, temperature=8, banned_strings=banned), grammar_of(pattern))
+            (
+                request(
+                    id, [1], 40, n=2, seed=id, temperature=8, banned_strings=banned
+                ),
+                grammar_of(pattern),
+            )
         )
 
-    replies = run(new_engine(decoder, TOKENIZER, blocks=100, sequences=64, overlap=overlap), requests)
+    replies = run(
+        new_engine(decoder, TOKENIZER, blocks=100, sequences=64, overlap=overlap),
+        requests,
+    )
     for (id, _), reply in replies.items():
         language, banned = cases[id]
         allowed = [text for text in language if not holds(text, banned)]
@@ -118,4 +173,7 @@ def test_content_filter_comes_only_when_every_way_on_is_banned(decoder, overlap)
             assert not holds(reply.text, banned)
         else:
             assert reply.text in allowed
-    assert {reply.finished.reason for reply in replies.values()} == {"stop", "content_filter"}
+    assert {reply.finished.reason for reply in replies.values()} == {
+        "stop",
+        "content_filter",
+    }

@@ -11,7 +11,8 @@ def scheduler_with(prompts, blocks=1000, sequences=8, tokens=64):
     """`prompts` are pairs of a request and a length. No two share a prefix."""
     scheduler = Scheduler(BlockPool(range(blocks)), sequences, tokens, horizon=1000)
     return scheduler, [
-        add(scheduler, request, length, token) for token, (request, length) in enumerate(prompts)
+        add(scheduler, request, length, token)
+        for token, (request, length) in enumerate(prompts)
     ]
 
 

@@ -45,8 +45,14 @@ class Simulation:
     """Takes steps in the engine's order. A slot holds a hash of its token and of all those before it."""
 
     def __init__(self, blocks, sequences, tokens, overlap=False, rewinds=0.0):
-        self.scheduler = CheckedScheduler(BlockPool(range(blocks)), sequences, max(tokens, sequences), 200)
-        self.overlap, self.rewinds, self.step_tokens = overlap, rewinds, max(tokens, sequences)
+        self.scheduler = CheckedScheduler(
+            BlockPool(range(blocks)), sequences, max(tokens, sequences), 200
+        )
+        self.overlap, self.rewinds, self.step_tokens = (
+            overlap,
+            rewinds,
+            max(tokens, sequences),
+        )
         self.chance, self.slots = random.Random(0), {}
         self.live, self.in_flight, self.ended = {}, [], {}
         self.computed = self.most_blocks = 0
@@ -58,7 +64,11 @@ class Simulation:
                 if job.arrives == now:
                     self._add(request, job)
                 if job.cancelled_at == now:
-                    for sequence in [sequence for sequence in self.live if sequence.request == request]:
+                    for sequence in [
+                        sequence
+                        for sequence in self.live
+                        if sequence.request == request
+                    ]:
                         self._end(sequence, now)
             self._step(now)
             if not self.live and all(job.arrives <= now for job in jobs):
@@ -70,7 +80,9 @@ class Simulation:
         context = self.scheduler.pool.size * BLOCK_SIZE
         for _ in range(job.n):
             sequence = Sequence(
-                request, array("i", job.prompt), min(len(job.prompt) + job.new_tokens, context)
+                request,
+                array("i", job.prompt),
+                min(len(job.prompt) + job.new_tokens, context),
             )
             self.live[sequence] = len(job.prompt)
             self.scheduler.add(sequence)
@@ -89,7 +101,9 @@ class Simulation:
         drawing = [chunk for chunk in chunks if chunk.end == chunk.sequence.length]
         next_tokens = dict(self.in_flight)
         for sequence, start, end in chunks:
-            self._compute(sequence, [*sequence.tokens, next_tokens.get(sequence)], start, end)
+            self._compute(
+                sequence, [*sequence.tokens, next_tokens.get(sequence)], start, end
+            )
         self._collect(now)
         for sequence, _, end in drawing:
             if sequence in self.live and sequence.computed == end:
@@ -100,7 +114,11 @@ class Simulation:
 
     def _check_holders(self):
         pool = self.scheduler.pool
-        held = Counter(block for sequence in self.scheduler.running for block in sequence.block_table)
+        held = Counter(
+            block
+            for sequence in self.scheduler.running
+            for block in sequence.block_table
+        )
         assert pool.size - pool.free == len(held)
         assert all(pool.holders(block) == count for block, count in held.items())
         self.most_blocks = max(self.most_blocks, len(held))
@@ -108,9 +126,15 @@ class Simulation:
     def _compute(self, sequence, tokens, start, end):
         self.computed += end - start
         # Reading back the last slot of each block is enough, since it depends on all before it.
-        for position in [*range(BLOCK_SIZE - 1, start, BLOCK_SIZE), *range(max(start - 1, 0), end)]:
+        for position in [
+            *range(BLOCK_SIZE - 1, start, BLOCK_SIZE),
+            *range(max(start - 1, 0), end),
+        ]:
             block = sequence.block_table[position // BLOCK_SIZE]
-            slot, content = (block, position % BLOCK_SIZE), hash(tuple(tokens[: position + 1]))
+            slot, content = (
+                (block, position % BLOCK_SIZE),
+                hash(tuple(tokens[: position + 1])),
+            )
             if position >= start:
                 assert block not in self.scheduler.pool._digest_of
                 self.slots[slot] = content
@@ -126,21 +150,27 @@ class Simulation:
             if len(sequence.tokens) >= sequence.max_length:
                 self._end(sequence, now)
             elif self.chance.random() < self.rewinds:
-                self.scheduler.truncate(sequence, max(self.live[sequence], len(sequence.tokens) - 4))
+                self.scheduler.truncate(
+                    sequence, max(self.live[sequence], len(sequence.tokens) - 4)
+                )
 
 
 def random_jobs(chance, blocks):
     stories = [chance.choices(range(9), k=blocks * BLOCK_SIZE) for _ in range(3)]
     jobs = []
     for _ in range(chance.randint(1, 14)):
-        length = chance.choice([1, 31, 32, 33, 64, 65, 100, chance.randint(1, blocks * BLOCK_SIZE), 10**6])
+        length = chance.choice(
+            [1, 31, 32, 33, 64, 65, 100, chance.randint(1, blocks * BLOCK_SIZE), 10**6]
+        )
         job = Job(
             chance.randrange(60),
             chance.choice(stories)[:length],
             chance.randint(0, 50),
             chance.choice([1, 1, 2, 7]),
         )
-        job.cancelled_at = job.arrives + chance.randrange(40) if chance.random() < 0.2 else -1
+        job.cancelled_at = (
+            job.arrives + chance.randrange(40) if chance.random() < 0.2 else -1
+        )
         jobs.append(job)
     return jobs
 
@@ -162,9 +192,13 @@ def test_every_request_ends_in_bounded_time_and_reads_only_its_own_tokens(overla
         preemptions += crowd.scheduler.preemptions
         # At worst a request waits for all the others, and everything takes twice as long as it does alone.
         alone = sum(
-            Simulation(*sizes).run([Job(0, job.prompt, job.new_tokens, job.n)])[0] + 1 for job in jobs
+            Simulation(*sizes).run([Job(0, job.prompt, job.new_tokens, job.n)])[0] + 1
+            for job in jobs
         )
-        assert all(ended[request] - job.arrives <= 2 * alone for request, job in enumerate(jobs)), seed
+        assert all(
+            ended[request] - job.arrives <= 2 * alone
+            for request, job in enumerate(jobs)
+        ), seed
     assert preemptions > 100
 
 
@@ -173,7 +207,9 @@ def test_a_shared_prompt_is_computed_and_held_once(overlap):
     for seed in range(40):
         chance = random.Random(seed)
         prompt = chance.choices(range(9), k=chance.randint(33, 400))
-        jobs = [Job(chance.randrange(3), prompt, 5, chance.randint(1, 6)) for _ in range(3)]
+        jobs = [
+            Job(chance.randrange(3), prompt, 5, chance.randint(1, 6)) for _ in range(3)
+        ]
         simulation = Simulation(200, 32, chance.choice([40, 256, 2048]), overlap)
         simulation.run(jobs)
         shared, sequences = (len(prompt) - 1) // BLOCK_SIZE, sum(job.n for job in jobs)
@@ -187,7 +223,11 @@ def test_a_request_that_cannot_fit_yet_evicts_nobody_and_lets_a_small_one_pass(a
     simulation = Simulation(100, 64, 256)
     large, small = Job(arrives, [2] * 99 * 32, 5), Job(arrives + 1, [3] * 3, 5)
     ended = simulation.run([Job(0, [1] * 10, 200, n=8), large, small])
-    assert (ended[0], ended[2], simulation.scheduler.preemptions) == (199, arrives + 5, 0)
+    assert (ended[0], ended[2], simulation.scheduler.preemptions) == (
+        199,
+        arrives + 5,
+        0,
+    )
     assert ended[1] < 220
 
 

@@ -20,10 +20,14 @@ from typica.text.tokenizer import load_tokenizer
 
 def start(folder, **settings):
     config = EngineConfig(model=str(folder), **{"device": "cpu"} | settings)
-    return start_engine(config, load_tokenizer(str(folder), dummy=config.load_format == "dummy"))
+    return start_engine(
+        config, load_tokenizer(str(folder), dummy=config.load_format == "dummy")
+    )
 
 
-@pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}, {"dtype": "float16"}, {"graphs": False}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"kernels": "reference"}, {"dtype": "float16"}, {"graphs": False}]
+)
 def test_a_config_alone_runs_with_dummy_weights(tmp_path, settings):
     tiny_config("llama").save_pretrained(tmp_path)
     engine = start(tmp_path, load_format="dummy", **settings)
@@ -32,16 +36,32 @@ def test_a_config_alone_runs_with_dummy_weights(tmp_path, settings):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_the_cache_fills_its_share_and_leaves_room_for_the_largest_step(tmp_path):
-    tiny_config("llama", vocab_size=128256, head_dim=128, num_hidden_layers=8).save_pretrained(tmp_path)
-    engine = start(tmp_path, load_format="dummy", device="cuda", dtype="bfloat16", gpu_memory_utilization=0.3)
+def test_on_a_gpu_the_cache_fills_its_share_and_leaves_room_for_the_largest_step(
+    tmp_path,
+):
+    tiny_config(
+        "llama", vocab_size=128256, head_dim=128, num_hidden_layers=8
+    ).save_pretrained(tmp_path)
+    engine = start(
+        tmp_path,
+        load_format="dummy",
+        device="cuda",
+        dtype="bfloat16",
+        gpu_memory_utilization=0.3,
+    )
     run_largest_steps(engine.capacity, lambda *_, **__: engine)
     free, total = torch.cuda.mem_get_info()
     assert 0.3 * total - 2**31 < total - free <= 0.3 * total
 
 
-def test_the_trial_that_sizes_a_gpus_cache_runs_the_largest_steps(tiny_folder, monkeypatch):
-    engine, shapes, run_step = start(tiny_folder, max_num_seqs=8, max_model_len=100), [], Runner.run
+def test_the_trial_that_sizes_a_gpus_cache_runs_the_largest_steps(
+    tiny_folder, monkeypatch
+):
+    engine, shapes, run_step = (
+        start(tiny_folder, max_num_seqs=8, max_model_len=100),
+        [],
+        Runner.run,
+    )
 
     def watched(runner, pieces, rows, drawn):
         shapes.append((len(pieces), len(rows)))
@@ -56,7 +76,9 @@ def test_the_trial_engines_buffers_are_freed(tiny_folder):
     decoder, logits = start(tiny_folder)._runner._decoder, []
 
     def watched_engine(capacity, replay):
-        engine = new_engine(decoder, blocks=capacity.blocks, sequences=4, tokens=64, replay=replay)
+        engine = new_engine(
+            decoder, blocks=capacity.blocks, sequences=4, tokens=64, replay=replay
+        )
         logits.append(weakref.ref(engine._runner.logits))
         return engine
 
@@ -82,7 +104,10 @@ def test_a_wrong_cpu_kernel_leaves_everything_to_plain_torch(tiny_folder, monkey
     monkeypatch.setattr(CpuKernels, "draw", lambda *_: None)
     engine = start(tiny_folder)
     assert run(engine, [request(0, [1, 2])])[0, 0].tokens == expected
-    assert engine.kernels.name == "reference" and "`draw` disagrees" in engine.fallbacks["attend"]
+    assert (
+        engine.kernels.name == "reference"
+        and "`draw` disagrees" in engine.fallbacks["attend"]
+    )
     with pytest.raises(TypicaError, match=r"`draw` disagrees.*without --quantization"):
         start(tiny_folder, quantization="int8")
 
@@ -93,5 +118,7 @@ def test_auto_never_narrows_a_checkpoint(checkpoint):
 
 
 def test_int8_is_refused_where_it_would_do_nothing(tmp_path):
-    with pytest.raises(TypicaError, match="--quantization int8 needs a fused architecture"):
+    with pytest.raises(
+        TypicaError, match="--quantization int8 needs a fused architecture"
+    ):
         start(save_tiny_model(tmp_path, "olmo2"), quantization="int8")

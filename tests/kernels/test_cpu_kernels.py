@@ -18,7 +18,9 @@ from typica.kernels.operands import Linear
 def weights_read_back(weight):
     kernels = make_kernels("cpu", torch.bfloat16)
     packed = kernels.pack(Linear(weight))
-    return packed, kernels.linear(torch.eye(weight.shape[1], dtype=torch.bfloat16), packed).T
+    return packed, kernels.linear(
+        torch.eye(weight.shape[1], dtype=torch.bfloat16), packed
+    ).T
 
 
 def test_the_compact_form_takes_three_quarters_and_loses_nothing():
@@ -26,10 +28,14 @@ def test_the_compact_form_takes_three_quarters_and_loses_nothing():
     weight = (torch.randn(96, 512) * torch.logspace(-20, 20, 96)[:, None]).bfloat16()
     weight[5], weight[7, 3], weight[9, :20] = 0, 0, weight[9, :20] / 2**14
     packed, restored = weights_read_back(weight)
-    assert packed.format == Format.COMPACT and packed.weight.nbytes == 0.75 * weight.nbytes
+    assert (
+        packed.format == Format.COMPACT and packed.weight.nbytes == 0.75 * weight.nbytes
+    )
     assert len(packed.remainders.amounts) > 10
     # A remainder is summed in float32, so it is right to 2**-39 of the output's largest weight.
-    assert ((restored - weight).abs() <= weight.abs().amax(1, keepdim=True).float() * 2**-39).all()
+    assert (
+        (restored - weight).abs() <= weight.abs().amax(1, keepdim=True).float() * 2**-39
+    ).all()
 
 
 def test_a_pruned_matrix_stays_plain():
@@ -46,9 +52,13 @@ def test_the_pool_lends_a_buffer_again_only_when_nothing_refers_to_it(keep_view)
     assert (pool.empty(4, 100, torch.float32).data_ptr() == address) != keep_view
 
 
-@pytest.mark.skipif(not HAS_AVX512, reason="the other tests already ran without AVX-512")
+@pytest.mark.skipif(
+    not HAS_AVX512, reason="the other tests already ran without AVX-512"
+)
 def test_the_kernels_built_for_a_processor_with_avx2_only():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).parent]
-    result = subprocess.run(command, env=os.environ | haswell, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=os.environ | haswell, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout

@@ -22,7 +22,13 @@ from typica.kernels.operands import Attention, Band, Batch, Linear, Norm, Penalt
 
 pytestmark = pytest.mark.cuda
 
-SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # what a program may have, by compute capability
+SHARED_KB = {
+    80: 163,
+    86: 99,
+    89: 99,
+    90: 227,
+    120: 99,
+}  # what a program may have, by compute capability
 SPILLED_BYTES = 64  # a thread's
 
 
@@ -40,21 +46,42 @@ class Model:
 
 
 LLAMA = Model(4096, 14336, 128256, Attention(32, 8, 128, 1.0))
-GPT_2 = Model(768, 3072, 50257, Attention(12, 12, 64, 1.0), torch.float32, "gelu_tanh", classic=True)
-GEMMA_2 = Model(3584, 14336, 256000, Attention(16, 8, 256, 1.0, 4096, 50.0), activation="gelu_tanh")
+GPT_2 = Model(
+    768,
+    3072,
+    50257,
+    Attention(12, 12, 64, 1.0),
+    torch.float32,
+    "gelu_tanh",
+    classic=True,
+)
+GEMMA_2 = Model(
+    3584, 14336, 256000, Attention(16, 8, 256, 1.0, 4096, 50.0), activation="gelu_tanh"
+)
 MODELS = {
     "Llama-3.1-8B": LLAMA,
     "Llama-3.1-8B in float16": replace(LLAMA, dtype=torch.float16),
     "Qwen2.5-7B": Model(3584, 18944, 152064, Attention(28, 4, 128, 1.0)),
     "Gemma-2-9B": replace(GEMMA_2, soft_cap=30.0),
     "Gemma-3-4B": Model(
-        2560, 10240, 262208, Attention(8, 4, 256, 1.0, 1024), activation="gelu_tanh", head_norms=True
+        2560,
+        10240,
+        262208,
+        Attention(8, 4, 256, 1.0, 1024),
+        activation="gelu_tanh",
+        head_norms=True,
     ),
-    "Phi-3-mini": Model(3072, 8192, 32064, Attention(32, 32, 96, 1.0, 2047), torch.float16),
+    "Phi-3-mini": Model(
+        3072, 8192, 32064, Attention(32, 32, 96, 1.0, 2047), torch.float16
+    ),
     "SmolLM2-135M": Model(576, 1536, 49152, Attention(9, 3, 64, 1.0)),
     "GPT-2": GPT_2,
 }
-SAMPLED = ["Llama-3.1-8B", "Gemma-3-4B", "GPT-2"]  # the usual vocabulary, the largest, and an odd one
+SAMPLED = [
+    "Llama-3.1-8B",
+    "Gemma-3-4B",
+    "GPT-2",
+]  # the usual vocabulary, the largest, and an odd one
 
 
 def empty(*shape, dtype=torch.float32):
@@ -69,21 +96,38 @@ def unaligned(*shape, dtype=torch.float32):
 def run_model(kernels, model, tokens, sequences, table_width):
     attention, size = model.attention, model.attention.head_size
     if not model.classic:
-        attention = replace(attention, rotary=empty(8192, size))
+        attention = replace(attention, rope_table=empty(8192, size))
     if model.head_norms:
-        attention = replace(attention, query_norm=Norm(empty(size), 1e-6), key_norm=Norm(empty(size), 1e-6))
-    shapes = [(tokens,), (tokens,), (tokens,), (sequences + 1,), (sequences, table_width), (tokens,)]
+        attention = replace(
+            attention,
+            query_norm=Norm(empty(size), 1e-6),
+            key_norm=Norm(empty(size), 1e-6),
+        )
+    shapes = [
+        (tokens,),
+        (tokens,),
+        (tokens,),
+        (sequences + 1,),
+        (sequences, table_width),
+        (tokens,),
+    ]
     batch = Batch(*(unaligned(*shape, dtype=torch.int32) for shape in shapes))
     table = empty(model.vocab, model.width, dtype=model.dtype)
     norm = Norm(empty(model.width), 1e-5, empty(model.width) if model.classic else None)
-    up = empty(model.inner_width * (1 if model.classic else 2), model.width, dtype=model.dtype)
-    qkv = empty(tokens, (attention.heads + 2 * attention.kv_heads) * size, dtype=model.dtype)
+    up = empty(
+        model.inner_width * (1 if model.classic else 2), model.width, dtype=model.dtype
+    )
+    qkv = empty(
+        tokens, (attention.heads + 2 * attention.kv_heads) * size, dtype=model.dtype
+    )
 
     residual = kernels.embed(table, batch.token_ids)
     x = kernels.norm(residual, norm, kernels.norm(residual, norm))
     kernels.attend(qkv, attention, kernels.new_caches([attention], 4096)[0], batch)
     kernels.linear(x, Linear(up, None, model.activation, gated=not model.classic))
-    kernels.logits(x[:sequences], Linear(table), model.soft_cap, empty(sequences, model.vocab))
+    kernels.logits(
+        x[:sequences], Linear(table), model.soft_cap, empty(sequences, model.vocab)
+    )
 
 
 def run_sampler(kernels, vocab, rows):
@@ -91,14 +135,25 @@ def run_sampler(kernels, vocab, rows):
     stats = kernels.row_stats(logits)
     kernels.row_stats(logits, counts=True)
     places = [unaligned(rows, dtype=torch.int32)] * 2
-    kernels.penalise(logits, Penalties(*places, *[each] * 4, empty(4, vocab), empty(4, vocab)))
-    kernels.keep_allowed(logits, unaligned(rows, math.ceil(vocab / 32), dtype=torch.int32))
+    kernels.penalise(
+        logits, Penalties(*places, *[each] * 4, empty(4, vocab), empty(4, vocab))
+    )
+    kernels.keep_allowed(
+        logits, unaligned(rows, math.ceil(vocab / 32), dtype=torch.int32)
+    )
     kernels.keep_between(logits, each, each)
     kernels.keep_band(logits, Band(stats.peak, each))
     kernels.keep_band(logits, Band(stats.peak, each, stats.log_total))
     special = empty(vocab, dtype=torch.uint8)
-    kernels.keep_band(logits, Band(stats.mean, each, stats.log_total, each, special, each, each))
-    kernels.draw(logits, unaligned(rows, 2, dtype=torch.int32), each, unaligned(rows, dtype=torch.int32))
+    kernels.keep_band(
+        logits, Band(stats.mean, each, stats.log_total, each, special, each, each)
+    )
+    kernels.draw(
+        logits,
+        unaligned(rows, 2, dtype=torch.int32),
+        each,
+        unaligned(rows, dtype=torch.int32),
+    )
 
 
 def compile_everything(capability):
@@ -111,7 +166,9 @@ def compile_everything(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
         )
     )
     compiled = {}
@@ -120,10 +177,20 @@ def compile_everything(capability):
         binary = kernel.run(*args, grid=grid, warmup=True, **options)
         compiled.setdefault(binary, {"model": name, "late": late})
 
-    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(compile_only, kernel, grid)
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(
+        compile_only, kernel, grid
+    )
     for name, model in MODELS.items():
         kernels = CudaKernels(torch.device("meta"), model.dtype, max_sequences=256)
-        steps = [(40, 2, 3), (2, 2, 300), (1, 1, 1), (64, 64, 4096), (7, 7, 33), (2048, 1, 64), (99, 17, 500)]
+        steps = [
+            (40, 2, 3),
+            (2, 2, 300),
+            (1, 1, 1),
+            (64, 64, 4096),
+            (7, 7, 33),
+            (2048, 1, 64),
+            (99, 17, 500),
+        ]
         for index, (tokens, sequences, table_width) in enumerate(steps):
             late = index >= 2
             run_model(kernels, model, tokens, sequences, table_width)
@@ -135,10 +202,16 @@ def compile_everything(capability):
 def resources(binary):
     import triton
 
-    cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    cubin = next(
+        path for name, path in binary.metadata_group.items() if name.endswith(".cubin")
+    )
+    usage = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
+    )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16", binary.asm["ttgir"])
+    buffers = re.findall(
+        r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16", binary.asm["ttgir"]
+    )
     return {
         "kernel": binary.name,
         "shared": binary.metadata.shared,
@@ -155,7 +228,11 @@ def capability(request):
 
 @pytest.fixture(scope="module")
 def compiled(capability):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {
+        **os.environ,
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     command = [sys.executable, __file__, str(capability)]
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -163,18 +240,26 @@ def compiled(capability):
 def test_every_kernel_compiles(compiled):
     from typica.kernels import cuda
 
-    sources = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    sources = "".join(
+        path.read_text() for path in Path(cuda.__file__).parent.glob("*.py")
+    )
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
     assert {record["kernel"] for record in compiled} == launched
 
 
 def test_shared_memory_fits_the_card(compiled, capability):
-    assert [record for record in compiled if record["shared"] > SHARED_KB[capability] * 1024] == []
+    assert [
+        record for record in compiled if record["shared"] > SHARED_KB[capability] * 1024
+    ] == []
 
 
-def test_attention_loads_one_tile_of_keys_and_values_while_it_works_on_another(compiled):
+def test_attention_loads_one_tile_of_keys_and_values_while_it_works_on_another(
+    compiled,
+):
     llama = [
-        record for record in compiled if (record["model"], record["kernel"]) == ("Llama-3.1-8B", "_attend")
+        record
+        for record in compiled
+        if (record["model"], record["kernel"]) == ("Llama-3.1-8B", "_attend")
     ]
     assert [record["key_buffers"] >= 2 for record in llama] == [True, True]
 

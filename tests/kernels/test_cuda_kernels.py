@@ -45,7 +45,9 @@ def banded(kernels, logits, band):
 
 def test_statistics_of_awkward_rows(cuda, awkward_rows):
     expected = Kernels(cuda.device, cuda.dtype).row_stats(awkward_rows, counts=True)
-    torch.testing.assert_close(cuda.row_stats(awkward_rows, counts=True), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        cuda.row_stats(awkward_rows, counts=True), expected, atol=1e-5, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("count", [1, 50, 5000, 1e30])
@@ -57,14 +59,17 @@ def test_counts_are_exact_on_awkward_rows(cuda, awkward_rows, count):
 
 
 @pytest.mark.parametrize(
-    ("mass", "shift"), [(0.0, 0.0), (0.0, 40.0), (0.35, 0.0), (0.35, -3.0), (0.999, 0.3)]
+    ("mass", "shift"),
+    [(0.0, 0.0), (0.0, 40.0), (0.35, 0.0), (0.35, -3.0), (0.999, 0.3)],
 )
 def test_masses_are_exact_on_awkward_rows(cuda, awkward_rows, mass, shift):
     reference = Kernels(cuda.device, cuda.dtype)
     stats = reference.row_stats(awkward_rows)
 
     def kept(kernels, target):
-        band = Band(stats.mean - shift, torch.full_like(stats.mean, target), stats.log_total)
+        band = Band(
+            stats.mean - shift, torch.full_like(stats.mean, target), stats.log_total
+        )
         return banded(kernels, awkward_rows, band).isfinite()
 
     actual = kept(cuda, mass)
@@ -76,9 +81,14 @@ def test_a_row_is_sampled_alike_alone_and_in_a_crowd(cuda, awkward_rows):
     def sample(logits):
         stats = cuda.row_stats(logits, counts=True)
         band = Band(stats.mean, torch.full_like(stats.mean, 0.35), stats.log_total)
-        return torch.cat([torch.stack(list(stats), dim=1), banded(cuda, logits, band)], dim=1)
+        return torch.cat(
+            [torch.stack(list(stats), dim=1), banded(cuda, logits, band)], dim=1
+        )
 
-    assert torch.equal(sample(awkward_rows), torch.cat([sample(row[None].clone()) for row in awkward_rows]))
+    assert torch.equal(
+        sample(awkward_rows),
+        torch.cat([sample(row[None].clone()) for row in awkward_rows]),
+    )
 
 
 def test_the_largest_noise_is_accurate(cuda):
@@ -119,14 +129,23 @@ def test_attention_reaches_past_two_billion_cache_elements():
     attention = Attention(1, 1, 64, 0.125)
     far_block = 2**31 // (BLOCK_SIZE * 64) + 5
     # Keys and values overlap but for one block, which halves the memory. The CPU never touches the rest.
-    memory = torch.empty((far_block + 2, 1, BLOCK_SIZE, 64), dtype=kernels.dtype, device=kernels.device)
+    memory = torch.empty(
+        (far_block + 2, 1, BLOCK_SIZE, 64), dtype=kernels.dtype, device=kernels.device
+    )
     cache = KVCache(memory[:-1], memory[1:])
-    qkv = torch.randn(3, 3 * 64, device=kernels.device)  # float32, as a product may leave it
+    qkv = torch.randn(
+        3, 3 * 64, device=kernels.device
+    )  # float32, as a product may leave it
 
     def attend(block):
         slots = [block * BLOCK_SIZE + position for position in range(3)]
         parts = ([0, 0, 0], [0, 1, 2], slots, [0, 3], [[block]], [0, 1, 2])
-        batch = Batch(*(torch.tensor(part, dtype=torch.int32, device=kernels.device) for part in parts))
+        batch = Batch(
+            *(
+                torch.tensor(part, dtype=torch.int32, device=kernels.device)
+                for part in parts
+            )
+        )
         return kernels.attend(qkv, attention, cache, batch)
 
     assert torch.equal(attend(far_block), attend(0))

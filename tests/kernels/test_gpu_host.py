@@ -17,7 +17,16 @@ from typica.errors import TypicaError
 from typica.kernels.devices import choose_device
 from typica.kernels.gpu_host import Driver, GpuHost
 
-SOUND = GpuHost(True, Driver(13, 0, 1, None), "580.1", None, "13.0", "3.7.1", "/bin/gcc", Path("Python.h"))
+SOUND = GpuHost(
+    True,
+    Driver(13, 0, 1, None),
+    "580.1",
+    None,
+    "13.0",
+    "3.7.1",
+    "/bin/gcc",
+    Path("Python.h"),
+)
 
 # A driver that shows a card and runs CUDA 11.4, which is older than any torch that Typica takes.
 OLD_DRIVER = """
@@ -39,7 +48,10 @@ without_a_gpu = pytest.mark.skipif(HAS_GPU, reason="this host's GPU works")
             {"driver": Driver(12, 4, 1, None)},
             "runs CUDA 12.4, and torch is built for CUDA 13.0. Install driver 580",
         ),
-        ({"driver": Driver(13, 0, 0, "CUDA_ERROR_NO_DEVICE"), "visible_devices": ""}, "hides every card"),
+        (
+            {"driver": Driver(13, 0, 0, "CUDA_ERROR_NO_DEVICE"), "visible_devices": ""},
+            "hides every card",
+        ),
         (
             {"driver": Driver(13, 0, 0, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")},
             "(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH)",
@@ -63,7 +75,11 @@ def test_an_older_minor_version_of_cuda_will_do():
 @without_a_gpu
 @pytest.mark.parametrize(
     ("vendor", "kind", "is_card"),
-    [("0x10de", "0x030200", True), ("0x10de", "0x068000", False), ("0x1002", "0x030000", False)],
+    [
+        ("0x10de", "0x030200", True),
+        ("0x10de", "0x068000", False),
+        ("0x1002", "0x030000", False),
+    ],
 )
 def test_a_card_is_seen_on_the_bus_without_its_driver(tmp_path, vendor, kind, is_card):
     device = tmp_path / "sys/bus/pci/devices/0000:01:00.0"
@@ -77,7 +93,16 @@ def test_a_card_is_seen_on_the_bus_without_its_driver(tmp_path, vendor, kind, is
 def old_driver(tmp_path):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
+    command = [
+        "gcc",
+        "-shared",
+        "-fPIC",
+        "-x",
+        "c",
+        "-",
+        "-o",
+        tmp_path / "libcuda.so.1",
+    ]
     subprocess.run(command, input=OLD_DRIVER, text=True, check=True)
     return {"LD_LIBRARY_PATH": str(tmp_path)}
 
@@ -98,8 +123,13 @@ def test_cuda_is_refused_with_the_cause_before_any_download(old_driver, tmp_path
 
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        to_hub = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        assert CAUSE in last_words("some/model", "--device=cuda", HF_HUB_OFFLINE="0", **to_hub, **old_driver)
+        to_hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+        }
+        assert CAUSE in last_words(
+            "some/model", "--device=cuda", HF_HUB_OFFLINE="0", **to_hub, **old_driver
+        )
         hub.shutdown()
     assert asked == []
 
@@ -109,9 +139,14 @@ def test_auto_says_why_it_leaves_a_card_unused(old_driver, tiny_folder):
     with serve(tiny_folder, "--device=auto", **old_driver) as server:
         assert "the model will run on the CPU" in server.log and CAUSE in server.log
         assert server.metric('typica_fallback{part="device"}') == 1
-    result = subprocess.run([*TYPICA, "doctor"], env=os.environ | old_driver, capture_output=True, text=True)
+    result = subprocess.run(
+        [*TYPICA, "doctor"], env=os.environ | old_driver, capture_output=True, text=True
+    )
     assert result.returncode == 1
-    assert "for CUDA up to 11.4" in result.stdout and CAUSE in result.stdout.split("Problems:")[1]
+    assert (
+        "for CUDA up to 11.4" in result.stdout
+        and CAUSE in result.stdout.split("Problems:")[1]
+    )
 
 
 @pytest.mark.cuda
@@ -126,5 +161,9 @@ def test_with_no_compiler_cuda_is_refused_and_auto_runs_plain_torch(monkeypatch)
         monkeypatch.delattr(triton.runtime.driver.active, "get_current_target")
         with pytest.raises(TypicaError, match=r"install gcc.*--kernels reference"):
             choose_device("cuda", tuned=True)
-        assert choose_device("cuda", tuned=False) == (torch.device("cuda:0"), None, None)
+        assert choose_device("cuda", tuned=False) == (
+            torch.device("cuda:0"),
+            None,
+            None,
+        )
         assert "install gcc" in choose_device("auto", tuned=True).why_no_triton

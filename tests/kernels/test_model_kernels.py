@@ -10,10 +10,12 @@ from typica.kernels.comparison import Comparison
 from typica.kernels.operands import Attention, Linear, Norm
 from typica.kernels.reference import PRIMITIVES, Kernels
 
-NORM = Norm(torch.ones(1), 1e-6)  # the comparison fills in random tables of the right size
+NORM = Norm(
+    torch.ones(1), 1e-6
+)  # the comparison fills in random tables of the right size
 
 
-def rotary(size):
+def rope_table(size):
     return torch.empty(1, size)
 
 
@@ -31,40 +33,53 @@ def test_norm(tuned, rows, width, layer_norm):
 
 
 @pytest.mark.parametrize(
-    ("activation", "gated"), [(None, False), ("silu", True), ("gelu_tanh", True), ("gelu_tanh", False)]
+    ("activation", "gated"),
+    [(None, False), ("silu", True), ("gelu_tanh", True), ("gelu_tanh", False)],
 )
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 64), (7, 40, 52), (29, 576, 960)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 64), (7, 40, 52), (29, 576, 960)]
+)
 def test_linear(tuned, rows, inputs, outputs, activation, gated):
     comparison = Comparison(tuned)
-    linear = replace(comparison.random_linear(inputs, outputs), activation=activation, gated=gated)
+    linear = replace(
+        comparison.random_linear(inputs, outputs), activation=activation, gated=gated
+    )
     comparison.linear(linear, rows)
 
 
 @pytest.mark.parametrize("soft_cap", [0.0, 1.5])
 def test_logits_keep_float32_precision(tuned, soft_cap):
     comparison = Comparison(tuned)
-    comparison.logits(comparison.random_linear(inputs=64, outputs=1001), soft_cap, rows=3)
+    comparison.logits(
+        comparison.random_linear(inputs=64, outputs=1001), soft_cap, rows=3
+    )
 
 
 LAYERS = {
     "plain": Attention(2, 2, 64, 1),
-    "grouped": Attention(9, 3, 64, 1, rotary=rotary(64)),
-    "seven to a group": Attention(7, 1, 128, 1, rotary=rotary(128)),
-    "head of 96, partly rotary": Attention(2, 2, 96, 1, rotary=rotary(72)),
-    "head of 16": Attention(4, 2, 16, 1, rotary=rotary(16)),
-    "window and cap": Attention(2, 1, 256, 1, window=21, soft_cap=1.5, rotary=rotary(256)),
-    "normed": Attention(4, 2, 128, 1, rotary=rotary(128), query_norm=NORM, key_norm=NORM),
+    "grouped": Attention(9, 3, 64, 1, rope_table=rope_table(64)),
+    "seven to a group": Attention(7, 1, 128, 1, rope_table=rope_table(128)),
+    "head of 96, partly rope_table": Attention(2, 2, 96, 1, rope_table=rope_table(72)),
+    "head of 16": Attention(4, 2, 16, 1, rope_table=rope_table(16)),
+    "window and cap": Attention(
+        2, 1, 256, 1, window=21, soft_cap=1.5, rope_table=rope_table(256)
+    ),
+    "normed": Attention(
+        4, 2, 128, 1, rope_table=rope_table(128), query_norm=NORM, key_norm=NORM
+    ),
 }
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_attention_mixes_prefill_and_decode(tuned, layer):
-    Comparison(tuned).attention(LAYERS[layer], steps=[[33, 1, 64], [1, 38, 1], [1, 1, 1]])
+    Comparison(tuned).attention(
+        LAYERS[layer], steps=[[33, 1, 64], [1, 38, 1], [1, 1, 1]]
+    )
 
 
 @pytest.mark.parametrize("window", [0, 300])
 def test_attention_over_a_long_context(tuned, window):
-    layer = Attention(2, 1, 64, 1, window=window, rotary=rotary(64))
+    layer = Attention(2, 1, 64, 1, window=window, rope_table=rope_table(64))
     Comparison(tuned).attention(layer, steps=[[1100, 2], [1, 1], [5, 1]])
 
 
@@ -72,7 +87,10 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
     def random(*shape):
         return torch.randn(shape, device=tuned.device)
 
-    norm, head = Norm(random(64), 1e-6), tuned.pack(Linear(random(100, 64).to(tuned.dtype)))
+    norm, head = (
+        Norm(random(64), 1e-6),
+        tuned.pack(Linear(random(100, 64).to(tuned.dtype))),
+    )
     x, out, expected = random(2, 64), random(2, 100), random(2, 100)
     replay = tuned.capture(lambda: tuned.logits(tuned.norm(x, norm), head, 0.0, out))
     for _ in range(2):
@@ -108,4 +126,7 @@ def test_the_start_up_check_notices_an_error_of_one_percent():
             return super().attend(*operands) * 1.01
 
     kernels = Wrong(torch.device("cpu"), torch.float32)
-    assert "`attend` disagrees" in check_kernels(kernels, small_workload(kernels))["attend"]
+    assert (
+        "`attend` disagrees"
+        in check_kernels(kernels, small_workload(kernels))["attend"]
+    )

@@ -12,10 +12,14 @@ from typica.kernels.operands import NO_TOKEN, Band
 
 def draw(kernels, logits, temperature, seed=0):
     rows, device = len(logits), kernels.device
-    keys = torch.randint(-(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(seed))
+    keys = torch.randint(
+        -(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(seed)
+    )
     out = torch.empty(rows, dtype=torch.int32, device=device)
     temperatures = torch.full((rows,), temperature, device=device)
-    kernels.draw(logits.to(device).contiguous(), keys.int().to(device), temperatures, out)
+    kernels.draw(
+        logits.to(device).contiguous(), keys.int().to(device), temperatures, out
+    )
     return out.cpu()
 
 
@@ -53,11 +57,18 @@ def test_a_broken_row_stays_broken_and_fails_alone(kernels):
     kernels.keep_band(logits, Band(stats.mean, ones * 0.5, stats.log_total))
     kernels.keep_between(logits, stats.peak - 1, ones * 60)
     for temperature in (0.0, 1.0):
-        assert draw(kernels, logits, temperature).tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7]
+        assert draw(kernels, logits, temperature).tolist() == [
+            NO_TOKEN,
+            NO_TOKEN,
+            NO_TOKEN,
+            7,
+        ]
 
 
 def test_a_count_keeps_ties_and_may_exceed_what_is_left(kernels):
-    logits = torch.tensor([[3.0, 1.0, 2.0, 2.0, -math.inf, -1e30]] * 4, device=kernels.device)
+    logits = torch.tensor(
+        [[3.0, 1.0, 2.0, 2.0, -math.inf, -1e30]] * 4, device=kernels.device
+    )
     counts = torch.tensor([1.0, 2.0, 100.0, 0.0], device=kernels.device)
     kernels.keep_band(logits, Band(kernels.row_stats(logits).peak, counts))
     assert logits.isfinite().sum(-1).tolist() == [1, 3, 5, 5]

@@ -8,7 +8,9 @@ from typica.lab.prose import read_prose, reflow
 
 
 def wrapped(width, between="\n\n", **options):
-    return between.join(textwrap.fill(paragraph, width, **options) for paragraph in PARAGRAPHS)
+    return between.join(
+        textwrap.fill(paragraph, width, **options) for paragraph in PARAGRAPHS
+    )
 
 
 AS_PEOPLE_SAVE_IT = {
@@ -45,7 +47,10 @@ def test_accents_are_composed():
 
 
 def test_short_lines_are_not_joined():
-    assert reflow("The river rose\nand took the lane").text == "The river rose\n\nand took the lane"
+    assert (
+        reflow("The river rose\nand took the lane").text
+        == "The river rose\n\nand took the lane"
+    )
 
 
 def test_wide_characters_are_joined_with_no_space():

@@ -5,7 +5,9 @@ import pytest
 from typica.lab.summary import distinct_share, repetition, summarise
 
 
-@pytest.mark.parametrize(("gap", "windows"), [(1, 3), (16, 3), (17, 2), (32, 2), (33, 1), (128, 1), (129, 0)])
+@pytest.mark.parametrize(
+    ("gap", "windows"), [(1, 3), (16, 3), (17, 2), (32, 2), (33, 1), (128, 1), (129, 0)]
+)
 def test_a_repeat_counts_in_each_window_that_reaches_it(gap, windows):
     tokens = [*range(gap), 0]
     assert repetition(tokens) == pytest.approx(windows / 3 / len(tokens))
@@ -18,7 +20,11 @@ def test_distinct_ngrams():
 def test_summary_of_known_scores():
     summary = summarise("abcd", [math.log(2), math.log(8)] * 2, [-1, -1, 3, 3])
     assert summary.perplexity == pytest.approx(4)
-    assert (summary.tokens, summary.mean_deviation, summary.deviation_spread) == (4, 1, 2)
+    assert (summary.tokens, summary.mean_deviation, summary.deviation_spread) == (
+        4,
+        1,
+        2,
+    )
     assert [summary.deviation_percentiles[rank] for rank in (1, 50, 99)] == [-1, 1, 3]
 
 

@@ -39,12 +39,15 @@ def test_the_interval_is_that_of_a_mean():
 def test_differences_are_paired():
     rows = np.random.default_rng(1).normal(size=(30, 1))
     assert (
-        with_interval((resampled_means(rows + 2) - resampled_means(rows))[:, 0], ".2f") == "2.00 (2.00, 2.00)"
+        with_interval((resampled_means(rows + 2) - resampled_means(rows))[:, 0], ".2f")
+        == "2.00 (2.00, 2.00)"
     )
 
 
 def toy_measures(typical_p, typical_p_sigma, typical_p_lambda, typical_p_delta):
-    lift = (1 - typical_p) * (np.log(typical_p_lambda) + typical_p_delta) + 0.4 * typical_p_sigma**2
+    lift = (1 - typical_p) * (
+        np.log(typical_p_lambda) + typical_p_delta
+    ) + 0.4 * typical_p_sigma**2
     tail = 0.04 * typical_p**4 + 0.02 * typical_p_sigma**3
     return np.array([lift - 0.5, 0.25 - 0.08 * lift, tail, 2.7 + 1.3 * lift])
 
@@ -56,11 +59,15 @@ def test_the_search_sees_through_noise(seed):
 
     def run_trials(_, candidates):
         exact = np.array([toy_measures(**candidate) for candidate in candidates])
-        return exact + spread * (random.normal(size=exact.shape) + random.normal(size=4) / 2)
+        return exact + spread * (
+            random.normal(size=exact.shape) + random.normal(size=4) / 2
+        )
 
     best = search(run_trials, AUTHOR, candidates_per_round=24, seed=seed)
     everywhere = distance(toy_measures(*np.meshgrid(*GRID.values())).T, AUTHOR)
-    assert distance(toy_measures(**best), AUTHOR) < min(1, np.percentile(everywhere, 10))
+    assert distance(toy_measures(**best), AUTHOR) < min(
+        1, np.percentile(everywhere, 10)
+    )
 
 
 @pytest.mark.parametrize("budget", [3000, 7777, 200_000, 5_000_000])

@@ -18,7 +18,9 @@ TOKENS = torch.tensor([[1, 2, 3]])
 
 
 def load(folder, dtype=torch.float32):
-    return load_model(str(folder), load_config(str(folder)), torch.device("cpu"), dtype, dummy=False)
+    return load_model(
+        str(folder), load_config(str(folder)), torch.device("cpu"), dtype, dummy=False
+    )
 
 
 def change_weights(folder, change):
@@ -27,7 +29,9 @@ def change_weights(folder, change):
 
 
 def add_tensors(folder, *keys):
-    change_weights(folder, lambda weights: weights | {key: torch.ones(1) for key in keys})
+    change_weights(
+        folder, lambda weights: weights | {key: torch.ones(1) for key in keys}
+    )
 
 
 def change_config(folder, **fields):
@@ -36,10 +40,18 @@ def change_config(folder, **fields):
 
 
 def save_with_vision_tower(folder):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
     text = tiny_config("gemma3_text").to_dict()
     config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+        "gemma3",
+        text_config=text,
+        vision_config=vision | {"image_size": 32},
+        mm_tokens_per_image=4,
     )
     random_model(config).save_pretrained(folder)
 
@@ -55,11 +67,16 @@ def test_fp8_weights_whose_scales_would_be_dropped_are_refused(tmp_path, family,
                 weights[key.removesuffix("weight") + scale] = torch.tensor(0.01)
         return weights
 
-    sizes = {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    sizes = {
+        "num_experts": 4,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    }
     save_tiny_model(tmp_path, family, **sizes if family == "qwen2_moe" else {})
     change_weights(tmp_path, quantize_the_mlps)
     with pytest.raises(
-        TypicaError, match=f"would leave out .*{scale.removeprefix('weight')}.*stored quantized"
+        TypicaError,
+        match=f"would leave out .*{scale.removeprefix('weight')}.*stored quantized",
     ):
         load(tmp_path)
 
@@ -84,7 +101,9 @@ def test_a_tensor_that_the_config_has_no_place_for_is_refused(tmp_path, key):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_tensor_of_another_shape_is_refused_by_name(tmp_path, tied):
     change_config(save_tiny_model(tmp_path, tie_word_embeddings=tied), vocab_size=300)
-    with pytest.raises(TypicaError, match=r"weight in the shape \[259, 64\].* says \[300, 64\]"):
+    with pytest.raises(
+        TypicaError, match=r"weight in the shape \[259, 64\].* says \[300, 64\]"
+    ):
         load(tmp_path)
 
 
@@ -100,14 +119,55 @@ def test_a_scale_is_seen_beside_a_vision_tower(tmp_path):
 @pytest.mark.parametrize(
     ("family", "keys", "fields"),
     [
-        ("llama", ["vision_tower.layers.0.weight", "model.mm_projector.weight", "v_head.summary.weight"], {}),
-        ("llama", ["mtp.layers.0.mlp.up_proj.weight", "model.mtp_layers.0.input_proj.weight"], {}),
-        ("llama", ["model.layers.2.eh_proj.weight", "model.layers.2.mlp.up_proj.weight"], {}),
-        ("llama", ["model.layers.2.mlp.up_proj.weight"], {"num_nextn_predict_layers": 1}),
-        ("llama", [f"model.layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached")], {}),
-        ("llama", ["model.layers.0.self_attn.k_scale", "model.layers.0.self_attn.v_proj.v_scale"], {}),
+        (
+            "llama",
+            [
+                "vision_tower.layers.0.weight",
+                "model.mm_projector.weight",
+                "v_head.summary.weight",
+            ],
+            {},
+        ),
+        (
+            "llama",
+            ["mtp.layers.0.mlp.up_proj.weight", "model.mtp_layers.0.input_proj.weight"],
+            {},
+        ),
+        (
+            "llama",
+            ["model.layers.2.eh_proj.weight", "model.layers.2.mlp.up_proj.weight"],
+            {},
+        ),
+        (
+            "llama",
+            ["model.layers.2.mlp.up_proj.weight"],
+            {"num_nextn_predict_layers": 1},
+        ),
+        (
+            "llama",
+            [
+                f"model.layers.0.self_attn.rotary_emb.{name}"
+                for name in ("inv_freq", "cos_cached")
+            ],
+            {},
+        ),
+        (
+            "llama",
+            [
+                "model.layers.0.self_attn.k_scale",
+                "model.layers.0.self_attn.v_proj.v_scale",
+            ],
+            {},
+        ),
         ("gpt2", ["h.0.attn.bias", "transformer.h.1.attn.masked_bias"], {}),
-        ("gpt_neox", ["gpt_neox.layers.0.attention.bias", "gpt_neox.layers.0.attention.masked_bias"], {}),
+        (
+            "gpt_neox",
+            [
+                "gpt_neox.layers.0.attention.bias",
+                "gpt_neox.layers.0.attention.masked_bias",
+            ],
+            {},
+        ),
     ],
 )
 def test_harmless_extras_change_nothing(tmp_path, family, keys, fields):
@@ -124,7 +184,11 @@ def test_harmless_extras_change_nothing(tmp_path, family, keys, fields):
         ("llama", "model.embed_tokens.weight", torch.bfloat16),
         ("llama", "model.norm.weight", torch.float16),
         ("llama", "lm_head.weight", torch.float32),
-        ("mixtral", "model.layers.1.block_sparse_moe.experts.2.w2.weight", torch.bfloat16),
+        (
+            "mixtral",
+            "model.layers.1.block_sparse_moe.experts.2.w2.weight",
+            torch.bfloat16,
+        ),
     ],
 )
 def test_one_weight_that_is_not_finite_is_refused(tmp_path, family, key, dtype, value):
@@ -138,7 +202,10 @@ def test_one_weight_that_is_not_finite_is_refused(tmp_path, family, key, dtype, 
 
 
 def test_a_weight_that_overflows_float16_is_refused_with_the_remedy(tmp_path):
-    change_weights(save_tiny_model(tmp_path), lambda all: all | {"model.norm.weight": torch.full([64], 1e6)})
+    change_weights(
+        save_tiny_model(tmp_path),
+        lambda all: all | {"model.norm.weight": torch.full([64], 1e6)},
+    )
     load(tmp_path)
     with pytest.raises(TypicaError, match="try --dtype float32"):
         load(tmp_path, torch.float16)
@@ -155,9 +222,17 @@ def test_a_damaged_generation_config_does_not_lose_the_end_tokens(tmp_path):
 
 def test_the_operator_sees_the_warnings_that_typica_does_not_act_on(tmp_path):
     add_tensors(save_tiny_model(tmp_path), "vision_tower.weight")
-    change_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 1e4, "factor": 4.0})
+    change_config(
+        tmp_path,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4, "factor": 4.0},
+    )
     script = "import sys; from tests.model.test_weights import load; configure_logging(); load(sys.argv[1])"
-    command = [sys.executable, "-c", f"from typica.logs import configure_logging; {script}", tmp_path]
+    command = [
+        sys.executable,
+        "-c",
+        f"from typica.logs import configure_logging; {script}",
+        tmp_path,
+    ]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "Unrecognized keys in `rope_parameters`" in log
     assert "Left out 1 tensors" in log

@@ -9,10 +9,12 @@ from typica.sampling.masks import Bans
 from typica.sampling.params import SamplingParams
 from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.sampler import Sampler
-from typica.sampling.state import NotableTokens, SamplingState
+from typica.sampling.state import SamplingState, SpecialIds
 
 
-def state(prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), vocab_size=8, **fields):
+def state(
+    prompt=(0,), reply=(), seed=0, end_ids=(), breakers=(), vocab_size=8, **fields
+):
     """`vocab_size` matters only with bans."""
     params = SamplingParams(**fields)
     return SamplingState(
@@ -29,7 +31,9 @@ def sample(kernels, logits, states, special=(), newline=None):
     """The logits that each row was drawn from, and the tokens. By default the last token is the newline."""
     logits = torch.tensor(np.array(logits), dtype=torch.float32, device=kernels.device)
     rows, vocab_size = logits.shape
-    notable = NotableTokens(frozenset(), frozenset(special), vocab_size - 1 if newline is None else newline)
+    notable = SpecialIds(
+        frozenset(), frozenset(special), vocab_size - 1 if newline is None else newline
+    )
     sampler = Sampler(kernels, logits, notable, max_rows=rows)
     sampler.sample(states)
     return logits.cpu().numpy(), sampler.drawn.tolist()
@@ -37,7 +41,9 @@ def sample(kernels, logits, states, special=(), newline=None):
 
 def kept(kernels, logits, **fields):
     """The ids that survive in one row."""
-    return np.flatnonzero(np.isfinite(sample(kernels, [logits], [state(**fields)])[0][0])).tolist()
+    return np.flatnonzero(
+        np.isfinite(sample(kernels, [logits], [state(**fields)])[0][0])
+    ).tolist()
 
 
 def softmax(logits):

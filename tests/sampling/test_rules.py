@@ -16,7 +16,7 @@ from tests.oracle import typical_set
 from tests.sampling.rows import kept, sample, softmax, state
 from typica.sampling.dry import dry
 from typica.sampling.sampler import Sampler
-from typica.sampling.state import NotableTokens
+from typica.sampling.state import SpecialIds
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, (4, 300)).astype(np.float32)
 LOGITS[:, ::7] = LOGITS[:, -1:] = -np.inf
@@ -59,17 +59,24 @@ def filtered_by(names, z):
 def test_each_filter_in_one_batch_leaves_the_other_rows_alone(kernels):
     choices = [[name] for name in FILTERS] + [[]]
     filtered, _ = sample(
-        kernels, [LOGITS[0]] * len(choices), [state(**filter_fields(names)) for names in choices]
+        kernels,
+        [LOGITS[0]] * len(choices),
+        [state(**filter_fields(names)) for names in choices],
     )
     for row, names in zip(filtered, choices, strict=True):
-        np.testing.assert_array_equal(row, filtered_by(names, LOGITS[0]), err_msg=str(names))
+        np.testing.assert_array_equal(
+            row, filtered_by(names, LOGITS[0]), err_msg=str(names)
+        )
         assert np.isfinite(row).sum() < np.isfinite(LOGITS[0]).sum() or not names
 
 
 @pytest.mark.parametrize("temperature_last", [False, True])
 def test_each_filter_sees_the_survivors_of_the_one_before(kernels, temperature_last):
     states = [
-        state(**filter_fields(FILTERS), temperature=1.6, temperature_last=temperature_last) for _ in LOGITS
+        state(
+            **filter_fields(FILTERS), temperature=1.6, temperature_last=temperature_last
+        )
+        for _ in LOGITS
     ]
     for row, logits in zip(sample(kernels, LOGITS, states)[0], LOGITS, strict=True):
         expected = filtered_by(FILTERS, logits if temperature_last else logits / 1.6)
@@ -77,45 +84,68 @@ def test_each_filter_sees_the_survivors_of_the_one_before(kernels, temperature_l
 
 
 @pytest.mark.parametrize(
-    "fields", [{"top_p": 0}, {"top_a": 100}, {"min_p": 1}, {"top_k": 1}, {"top_n_sigma": 1e-9}]
+    "fields",
+    [{"top_p": 0}, {"top_a": 100}, {"min_p": 1}, {"top_k": 1}, {"top_n_sigma": 1e-9}],
 )
 def test_a_filter_at_its_extreme_keeps_the_likeliest_with_its_ties(kernels, fields):
     assert kept(kernels, [1.0, 2.0, 0.0, 2.0], **fields) == [1, 3]
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-6, 1e-300])
-@pytest.mark.parametrize("fields", [{}, {"top_p": 0.9, "top_n_sigma": 1, "typical_p": 0.5}])
+@pytest.mark.parametrize(
+    "fields", [{}, {"top_p": 0.9, "top_n_sigma": 1, "typical_p": 0.5}]
+)
 def test_a_cold_temperature_is_greedy(kernels, temperature, fields):
     states = [state(temperature=temperature, **fields) for _ in LOGITS]
     assert sample(kernels, LOGITS - 100, states)[1] == LOGITS.argmax(-1).tolist()
 
 
 def test_temperature_zero_overrides_the_filters_but_not_the_penalties(kernels):
-    greedy = state(temperature=0, typical_p=0, typical_p_delta=5, xtc_probability=1, logit_bias={0: -2})
+    greedy = state(
+        temperature=0,
+        typical_p=0,
+        typical_p_delta=5,
+        xtc_probability=1,
+        logit_bias={0: -2},
+    )
     assert sample(kernels, [[3.0, 2.0, 1.9, -3.0]], [greedy])[1] == [1]
 
 
 @pytest.mark.parametrize("temperature", [1, 0.05, 3])
-def test_top_n_sigma_does_not_count_what_a_penalty_or_bias_has_removed(kernels, temperature):
+def test_top_n_sigma_does_not_count_what_a_penalty_or_bias_has_removed(
+    kernels, temperature
+):
     logits = np.random.default_rng(0).normal(0, 2.5, 300)
     expected = kept(kernels, logits[:200], top_n_sigma=1.5)
     removed = dict.fromkeys(range(200, 299), -100)
-    fields = {"top_n_sigma": 1.5, "temperature": temperature, "logit_bias": removed, "dry_multiplier": 0.8}
+    fields = {
+        "top_n_sigma": 1.5,
+        "temperature": temperature,
+        "logit_bias": removed,
+        "dry_multiplier": 0.8,
+    }
     assert kept(kernels, logits, prompt=[299, 298] * 20, **fields) == expected
 
 
 def test_dynamic_temperature_does_not_count_them_either(kernels):
     def tokens(logits, **fields):
         dynamic = {"dynamic_temperature": True, "dynatemp_min": 0.1, "dynatemp_max": 2}
-        return sample(kernels, [logits] * 20, [state(seed=seed, **dynamic, **fields) for seed in range(20)])[
-            1
-        ]
+        return sample(
+            kernels,
+            [logits] * 20,
+            [state(seed=seed, **dynamic, **fields) for seed in range(20)],
+        )[1]
 
-    assert tokens([2, 1, 0] + [0] * 97, logit_bias=dict.fromkeys(range(3, 100), -100)) == tokens([2, 1, 0])
+    assert tokens(
+        [2, 1, 0] + [0] * 97, logit_bias=dict.fromkeys(range(3, 100), -100)
+    ) == tokens([2, 1, 0])
 
 
 def test_a_bias_on_most_of_the_vocabulary_is_added_to_its_own_rows(kernels):
-    first, second = (state(logit_bias={token: sign * token / 10 for token in range(600)}) for sign in (1, -1))
+    first, second = (
+        state(logit_bias={token: sign * token / 10 for token in range(600)})
+        for sign in (1, -1)
+    )
     twin = state()
     twin.params = first.params
     filtered, _ = sample(kernels, np.zeros((4, 700)), [first, state(), second, twin])
@@ -124,15 +154,25 @@ def test_a_bias_on_most_of_the_vocabulary_is_added_to_its_own_rows(kernels):
 
 
 def test_xtc_spares_a_newline(kernels):
-    logits, fields = np.log([0.4, 0.3, 0.2, 0.1]), {"xtc_probability": 1, "xtc_threshold": 0.15}
+    logits, fields = (
+        np.log([0.4, 0.3, 0.2, 0.1]),
+        {"xtc_probability": 1, "xtc_threshold": 0.15},
+    )
     assert kept(kernels, logits, **fields) == [2, 3]
     assert np.isfinite(sample(kernels, [logits], [state(**fields)], newline=1)[0]).all()
 
 
 def test_the_xtc_coin_is_fair_and_apart_from_the_draw():
-    states = [state(seed=seed, xtc_probability=0.3, xtc_threshold=0.15) for seed in range(4000)]
-    tokens = sample(make_kernels("cpu"), [np.log([0.4, 0.3, 0.2, 0.1])] * 4000, states)[1]
-    expected = 0.7 * np.array([0.4, 0.3, 0.2, 0.1]) + 0.3 * np.array([0, 0, 2 / 3, 1 / 3])
+    states = [
+        state(seed=seed, xtc_probability=0.3, xtc_threshold=0.15)
+        for seed in range(4000)
+    ]
+    tokens = sample(make_kernels("cpu"), [np.log([0.4, 0.3, 0.2, 0.1])] * 4000, states)[
+        1
+    ]
+    expected = 0.7 * np.array([0.4, 0.3, 0.2, 0.1]) + 0.3 * np.array(
+        [0, 0, 2 / 3, 1 / 3]
+    )
     assert chisquare(np.bincount(tokens), expected * 4000).pvalue > 0.01
 
 
@@ -150,18 +190,37 @@ def test_dynamic_temperature_follows_the_entropy(kernels, last):
     }
 
     def tokens(fields):
-        states = [state(seed=seed, top_k=40, temperature_last=last, **fields) for seed in range(36)]
+        states = [
+            state(seed=seed, top_k=40, temperature_last=last, **fields)
+            for seed in range(36)
+        ]
         return sample(kernels, [logits] * 36, states)[1]
 
-    assert tokens(dynamic) == tokens({"temperature": temperature}) != tokens({"temperature": temperature / 2})
+    assert (
+        tokens(dynamic)
+        == tokens({"temperature": temperature})
+        != tokens({"temperature": temperature / 2})
+    )
 
 
 def test_bias_and_bans_come_before_the_penalties(kernels):
-    fields = {"repetition_penalty": 2, "frequency_penalty": 0.5, "presence_penalty": 0.25, "min_tokens": 4}
+    fields = {
+        "repetition_penalty": 2,
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.25,
+        "min_tokens": 4,
+    }
     edited = state(
-        [0, 1, 1], [2, 2, 3], end_ids=[6], logit_bias={0: 2, 4: -1}, custom_token_bans=[5], **fields
+        [0, 1, 1],
+        [2, 2, 3],
+        end_ids=[6],
+        logit_bias={0: 2, 4: -1},
+        custom_token_bans=[5],
+        **fields,
     )
-    filtered, _ = sample(kernels, [[2.0, -2.0, 4.0, -1.0, 1.0, 1.0, 1.0, 1.0]] * 2, [state(), edited])
+    filtered, _ = sample(
+        kernels, [[2.0, -2.0, 4.0, -1.0, 1.0, 1.0, 1.0, 1.0]] * 2, [state(), edited]
+    )
     assert filtered[0].tolist() == [2, -2, 4, -1, 1, 1, 1, 1]
     assert filtered[1].tolist() == [2, -4, 0.75, -2.75, 0, -math.inf, -math.inf, 1]
 
@@ -176,7 +235,9 @@ def plain_penalties(logits, sequence):
     params, logits = sequence.params, logits.astype(np.float64)
     for token in set(sequence.tokens[-params.repetition_penalty_range :]):
         if params.penalize_nl or token != sequence.newline:
-            logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+            logits[token] *= params.repetition_penalty ** (
+                -1 if logits[token] > 0 else 1
+            )
     for token, count in Counter(sequence.tokens[sequence.prompt_length :]).items():
         logits[token] -= params.frequency_penalty * count + params.presence_penalty
     return logits
@@ -198,20 +259,30 @@ def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
         return sequence
 
     buffer = torch.empty(5, vocab_size, device=kernels.device)
-    sampler = Sampler(kernels, buffer, NotableTokens(frozenset(), frozenset(), 3), max_rows=5)
+    sampler = Sampler(
+        kernels, buffer, SpecialIds(frozenset(), frozenset(), 3), max_rows=5
+    )
     states = [new_state() for _ in range(6)]
     for step in range(40):
         if chance.random() < 0.3:
             states[chance.randrange(6)] = new_state()
             chance.shuffle(states)
-        logits = np.random.default_rng(step).normal(0, 2, (5, vocab_size)).astype(np.float32)
+        logits = (
+            np.random.default_rng(step).normal(0, 2, (5, vocab_size)).astype(np.float32)
+        )
         buffer.copy_(torch.from_numpy(logits))
         sampler.sample(states[:5])
-        for row, before, sequence in zip(buffer.cpu().numpy(), logits, states, strict=False):
-            np.testing.assert_allclose(row, plain_penalties(before, sequence), atol=1e-5)
+        for row, before, sequence in zip(
+            buffer.cpu().numpy(), logits, states, strict=False
+        ):
+            np.testing.assert_allclose(
+                row, plain_penalties(before, sequence), atol=1e-5
+            )
             sequence.tokens.append(chance.randrange(8))
             if chance.random() < 0.1:
-                del sequence.tokens[chance.randrange(sequence.prompt_length, len(sequence.tokens)) :]
+                del sequence.tokens[
+                    chance.randrange(sequence.prompt_length, len(sequence.tokens)) :
+                ]
 
 
 def test_dry_penalises_what_would_extend_a_repeat(kernels):
@@ -224,12 +295,19 @@ def plain_dry(context, breakers, allowed):
     for follower_at in range(1, len(context)):
         length = 0
         while (
-            length < follower_at and context[-1 - length] == context[follower_at - 1 - length] not in breakers
+            length < follower_at
+            and context[-1 - length]
+            == context[follower_at - 1 - length]
+            not in breakers
         ):
             length += 1
         if length >= max(allowed, 1) and context[follower_at] not in breakers:
-            longest[context[follower_at]] = max(length, longest.get(context[follower_at], 0))
-    return {token: -0.8 * 1.2 ** (length - allowed) for token, length in longest.items()}
+            longest[context[follower_at]] = max(
+                length, longest.get(context[follower_at], 0)
+            )
+    return {
+        token: -0.8 * 1.2 ** (length - allowed) for token, length in longest.items()
+    }
 
 
 @given(

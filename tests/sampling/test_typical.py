@@ -14,7 +14,12 @@ MASS_TOLERANCE = 2e-5
 
 
 def fields(tau, sigma=0.0, lambda_=1.0, delta=0.0):
-    return {"typical_p": tau, "typical_p_sigma": sigma, "typical_p_lambda": lambda_, "typical_p_delta": delta}
+    return {
+        "typical_p": tau,
+        "typical_p_sigma": sigma,
+        "typical_p_lambda": lambda_,
+        "typical_p_delta": delta,
+    }
 
 
 def random_row(random, size):
@@ -24,11 +29,17 @@ def random_row(random, size):
         "wide": random.normal(-100, 0.5, size),
         "tied": random.normal(0, 3, size).round(),
         "flat": np.full(size, 3.25),
-        "one-hot": np.where(np.arange(size) == random.integers(size), 0.0, random.choice([-np.inf, -200])),
+        "one-hot": np.where(
+            np.arange(size) == random.integers(size),
+            0.0,
+            random.choice([-np.inf, -200]),
+        ),
         "long tail": random.permutation(-1.3 * np.log(np.arange(size) + 1.0)) + 20,
     }[shape].astype(np.float32)
     if random.random() < 0.4:
-        logits[(random.random(size) < 0.5) & (np.arange(size) != logits.argmax())] = -np.inf
+        logits[
+            (random.random(size) < 0.5) & (np.arange(size) != logits.argmax())
+        ] = -np.inf
     return logits
 
 
@@ -53,23 +64,32 @@ def assert_is_typical_set(actual, logits, setting, special):
     ]
     deviation = deviations(logits)[1]
     reach = -sigma * deviation.min()
-    at_sigmas_edge = (np.minimum(abs(deviation), abs(deviation - reach)) < (1 + sigma) * step) & (
-        reach > step
-    )
+    at_sigmas_edge = (
+        np.minimum(abs(deviation), abs(deviation - reach)) < (1 + sigma) * step
+    ) & (reach > step)
     assert not (np.all(sets, axis=0) & ~actual & ~at_sigmas_edge).any()
     assert not (actual & ~np.any(sets, axis=0) & ~at_sigmas_edge).any()
 
 
-@pytest.mark.parametrize(("size", "rows"), [(1, 4), (2, 16), (17, 64), (1000, 64), (50257, 24), (262144, 8)])
+@pytest.mark.parametrize(
+    ("size", "rows"), [(1, 4), (2, 16), (17, 64), (1000, 64), (50257, 24), (262144, 8)]
+)
 def test_the_kept_set_is_the_oracles_in_a_mixed_batch(kernels, size, rows):
     if kernels.name == "cuda" and kernels.device.type == "cpu":
         rows = max(1, rows // 6)  # the interpreter is slow
     random = np.random.default_rng(size)
     logits = [random_row(random, size) for _ in range(rows)]
     settings = [random_setting(random) for _ in range(rows)]
-    special = {*random.integers(size, size=3).tolist(), *(int(row.argmax()) for row in logits[::2])}
-    filtered, tokens = sample(kernels, logits, [state(**fields(*setting)) for setting in settings], special)
-    for row, token, before, setting in zip(filtered, tokens, logits, settings, strict=True):
+    special = {
+        *random.integers(size, size=3).tolist(),
+        *(int(row.argmax()) for row in logits[::2]),
+    }
+    filtered, tokens = sample(
+        kernels, logits, [state(**fields(*setting)) for setting in settings], special
+    )
+    for row, token, before, setting in zip(
+        filtered, tokens, logits, settings, strict=True
+    ):
         assert_is_typical_set(np.isfinite(row), before, setting, special)
         assert row[token] == before[token] > -np.inf
 
@@ -89,26 +109,42 @@ def test_the_kept_set_is_the_oracles_in_a_mixed_batch(kernels, size, rows):
 def test_the_worked_example(kernels, extensions, special, expected):
     logits = [np.log([0.40, 0.25, 0.15, 0.10, 0.06, 0.04])] * 3
     filtered, _ = sample(
-        kernels, logits, [state(**fields(tau, **extensions)) for tau in (0, 0.35, 0.45)], special
+        kernels,
+        logits,
+        [state(**fields(tau, **extensions)) for tau in (0, 0.35, 0.45)],
+        special,
     )
-    assert ["".join(map(str, np.flatnonzero(np.isfinite(row)))) for row in filtered] == expected
+    assert [
+        "".join(map(str, np.flatnonzero(np.isfinite(row)))) for row in filtered
+    ] == expected
 
 
 @pytest.mark.parametrize("tau", [0.05, 0.35, 0.9])
 def test_the_oracle_is_transformers_rule_with_the_extensions_off(tau):
     logits = np.random.default_rng(0).normal(0, 3, (50, 500))
-    theirs = TypicalLogitsWarper(mass=tau)(None, torch.tensor(logits)).isfinite().numpy()
+    theirs = (
+        TypicalLogitsWarper(mass=tau)(None, torch.tensor(logits)).isfinite().numpy()
+    )
     assert (np.array([typical_set(row, tau) for row in logits]) == theirs).all()
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
 def test_draws_fit_the_typical_set(vary):
-    logits, setting, draws = np.random.default_rng(1).normal(0, 1.5, 60), (0.5, 0.7, 1.5, 0.2), 4000
+    logits, setting, draws = (
+        np.random.default_rng(1).normal(0, 1.5, 60),
+        (0.5, 0.7, 1.5, 0.2),
+        4000,
+    )
     states = [
-        state(**fields(*setting), **({"seed": i} if vary == "seed" else {"reply": [0] * i}))
+        state(
+            **fields(*setting),
+            **({"seed": i} if vary == "seed" else {"reply": [0] * i}),
+        )
         for i in range(draws)
     ]
-    counts = np.bincount(sample(make_kernels("cpu"), [logits] * draws, states)[1], minlength=60)
+    counts = np.bincount(
+        sample(make_kernels("cpu"), [logits] * draws, states)[1], minlength=60
+    )
     members = typical_set(logits, *setting)
     assert counts[~members].sum() == 0
     assert chisquare(counts[members], softmax(logits[members]) * draws).pvalue > 0.01

@@ -14,7 +14,9 @@ class Segment:
     """What one cudaMalloc returned. It can be given back only when all of it is free."""
 
     size: int
-    arena: tuple  # blocks are reused only within one graph pool, stream and class of size
+    arena: (
+        tuple  # blocks are reused only within one graph pool, stream and class of size
+    )
     holes: dict = field(default_factory=dict)  # sizes by offset
 
     def fill(self, offset, size, least_remainder):
@@ -27,7 +29,10 @@ class Segment:
 
     def vacate(self, offset, size):
         size += self.holes.pop(offset + size, 0)
-        before = next((start for start, length in self.holes.items() if start + length == offset), None)
+        before = next(
+            (start for start, length in self.holes.items() if start + length == offset),
+            None,
+        )
         if before is None:
             self.holes[offset] = size
         else:
@@ -56,7 +61,9 @@ class Allocator:
 
     @property
     def allocated(self):
-        return self.reserved - sum(sum(segment.holes.values()) for segment in self._segments)
+        return self.reserved - sum(
+            sum(segment.holes.values()) for segment in self._segments
+        )
 
     def allocate(self, size, pool, stream):
         size = max(math.ceil(size / _GRAIN), 1) * _GRAIN
@@ -70,9 +77,13 @@ class Allocator:
             if length >= size
         ]
         _, offset, segment = (
-            min(holes, key=lambda hole: hole[0]) if holes else (0, 0, self._grow(size, arena))
+            min(holes, key=lambda hole: hole[0])
+            if holes
+            else (0, 0, self._grow(size, arena))
         )
-        return Allocation(segment, offset, segment.fill(offset, size, _GRAIN if is_small else MB + 1))
+        return Allocation(
+            segment, offset, segment.fill(offset, size, _GRAIN if is_small else MB + 1)
+        )
 
     def empty_cache(self):
         """A graph's pool is kept."""
@@ -92,6 +103,8 @@ class Allocator:
         if self.reserved + size > self.capacity:
             self.empty_cache()
         if self.reserved + size > self.capacity:
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / MB:.0f} MiB.")
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {size / MB:.0f} MiB."
+            )
         self._segments.append(Segment(size, arena, {0: size}))
         return self._segments[-1]

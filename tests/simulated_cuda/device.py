@@ -45,7 +45,9 @@ class Recording:
     pool: object
     stream: int
     work: list = field(default_factory=list)
-    memory: dict = field(default_factory=dict)  # weak references to what it uses outside its own pool
+    memory: dict = field(
+        default_factory=dict
+    )  # weak references to what it uses outside its own pool
 
 
 class Device:
@@ -67,8 +69,16 @@ class Device:
         self._waits_in_step = 0
 
     def report(self, kind, detail):
-        frames = [frame for frame in traceback.extract_stack() if "/server/typica/" in frame.filename]
-        place = f"{frames[-1].filename.split('/server/')[-1]}:{frames[-1].lineno}" if frames else "a test"
+        frames = [
+            frame
+            for frame in traceback.extract_stack()
+            if "/server/typica/" in frame.filename
+        ]
+        place = (
+            f"{frames[-1].filename.split('/server/')[-1]}:{frames[-1].lineno}"
+            if frames
+            else "a test"
+        )
         self.faults.append(Fault(kind, detail, place))
 
     def refuse(self, kind, detail):
@@ -81,7 +91,9 @@ class Device:
             self.refuse(Kind.ILLEGAL_IN_CAPTURE, action)
 
     def allocate(self, size):
-        return self.allocator.allocate(size, self.recording and self.recording.pool, self.stream)
+        return self.allocator.allocate(
+            size, self.recording and self.recording.pool, self.stream
+        )
 
     def launch(self, work, allocations):
         """Runs `work`, or records it in a capture. It is None when there is nothing to compute."""

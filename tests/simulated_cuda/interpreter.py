@@ -22,8 +22,13 @@ def install():
 def _addresses_of(tensor):
     if tensor.numel() == 0:
         return range(0)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    last = sum(
+        (size - 1) * stride
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(
+        tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    )
 
 
 def _tag_arguments():
@@ -55,10 +60,14 @@ def _check_access(name, pointers, mask):
 
     def checked(builder, *operands):
         addresses, bounds = operands[pointers].data, operands[pointers].attr["bounds"]
-        used = addresses[np.broadcast_to(operands[mask].data, addresses.shape).astype(bool)]
+        used = addresses[
+            np.broadcast_to(operands[mask].data, addresses.shape).astype(bool)
+        ]
         if used.size and (used.min() < bounds.start or used.max() >= bounds.stop):
             first, last = int(used.min()) - bounds.start, int(used.max()) - bounds.start
-            raise IndexError(f"out of bounds: bytes {first} to {last} of an argument of {len(bounds)}")
+            raise IndexError(
+                f"out of bounds: bytes {first} to {last} of an argument of {len(bounds)}"
+            )
         return access(builder, *operands)
 
     setattr(Builder, name, checked)

@@ -17,7 +17,9 @@ def environment(report, card="RTX_4090", idle_kernels=()):
     settings = {"report": str(report), "card": card, "idle_kernels": list(idle_kernels)}
     return {
         _VARIABLE: json.dumps(settings),
-        "PYTHONPATH": os.pathsep.join(map(str, [_FOLDER / "site", _ROOT, _ROOT / "server"])),
+        "PYTHONPATH": os.pathsep.join(
+            map(str, [_FOLDER / "site", _ROOT, _ROOT / "server"])
+        ),
         "TRITON_INTERPRET": "1",
     }
 
@@ -27,7 +29,9 @@ def read_report(report):
 
 
 def install_if_asked():
-    if _VARIABLE in os.environ and {"typica.engine.worker", "doctor"} & set(sys.orig_argv):
+    if _VARIABLE in os.environ and {"typica.engine.worker", "doctor"} & set(
+        sys.orig_argv
+    ):
         _install(**json.loads(os.environ[_VARIABLE]))
 
 
@@ -50,7 +54,12 @@ def _install(report, card, idle_kernels):
         def step_and_report():
             events = step()
             with Path(report).open("a") as file:
-                print(json.dumps({"faults": list(map(str, device.faults)), **device.counts}), file=file)
+                print(
+                    json.dumps(
+                        {"faults": list(map(str, device.faults)), **device.counts}
+                    ),
+                    file=file,
+                )
             return events
 
         engine.step = step_and_report

@@ -13,7 +13,13 @@ import triton
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 
-from tests.simulated_cuda.device import DEFAULT_STREAM, RTX_4090, Device, Kind, Recording
+from tests.simulated_cuda.device import (
+    DEFAULT_STREAM,
+    RTX_4090,
+    Device,
+    Kind,
+    Recording,
+)
 from tests.simulated_cuda.tensors import CUDA, DeviceTensor, Dispatcher, unwrap
 from typica.engine.loop import Engine
 
@@ -30,7 +36,9 @@ def simulated_cuda(card=RTX_4090, *, values=True):
             patch.setattr(torch.cuda, name, replacement)
         _patch_triton(patch, device)
         _mark_steps(patch, device)
-        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # transformers would load on other threads
+        patch.setenv(
+            "HF_DEACTIVATE_ASYNC_LOAD", "1"
+        )  # transformers would load on other threads
         # `Module.to` must replace its parameters, and `torch.tensor` must copy where the dispatcher sees it.
         patch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
         torch._C._set_only_lift_cpu_tensors(True)
@@ -44,7 +52,9 @@ def simulated_cuda(card=RTX_4090, *, values=True):
 def _lend_a_device_guard():
     """Indexing needs torch's guard for the device's type. The meta device's does nothing, which suits."""
     library = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10.so")
-    guards = (ctypes.c_void_p * 15).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    guards = (ctypes.c_void_p * 15).in_dll(
+        library, "_ZN3c104impl26device_guard_impl_registryE"
+    )
     cuda, meta = 1, 14
     guards[cuda] = guards[meta]
 
@@ -87,7 +97,9 @@ class Graph:
         if device.is_serving:
             device.report(Kind.LATE_CAPTURE, "a graph")
         device.counts["captures"] += 1
-        device.recording = self._recording = Recording(pool or next(_handles), device.stream)
+        device.recording = self._recording = Recording(
+            pool or next(_handles), device.stream
+        )
 
     def capture_end(self):
         self._device.recording = None
@@ -110,7 +122,9 @@ class Graph:
 
 def _bound(kind, device):
     """Still a class, since libraries name these in annotations."""
-    return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, device)})
+    return type(
+        kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, device)}
+    )
 
 
 def _cuda_module(device):
@@ -139,11 +153,16 @@ def _cuda_module(device):
         "get_device_name": lambda *_, **__: "A simulated card",
         "get_device_capability": lambda *_, **__: card.capability,
         "is_bf16_supported": lambda including_emulation=True: card.capability >= (8, 0),
-        "mem_get_info": lambda *_, **__: (allocator.capacity - allocator.reserved, card.memory),
+        "mem_get_info": lambda *_, **__: (
+            allocator.capacity - allocator.reserved,
+            card.memory,
+        ),
         "memory_reserved": lambda *_, **__: allocator.reserved,
         "memory_allocated": lambda *_, **__: allocator.allocated,
         "empty_cache": empty_cache,
-        "synchronize": lambda *_, **__: device.wait_for_everything("torch.cuda.synchronize"),
+        "synchronize": lambda *_, **__: device.wait_for_everything(
+            "torch.cuda.synchronize"
+        ),
         "Stream": _bound(Stream, device),
         "current_stream": lambda *_, **__: Stream(device, handle=device.stream),
         "stream": use_stream,
@@ -157,7 +176,11 @@ def _cuda_module(device):
 def _patch_triton(patch, device):
     major, minor = device.card.capability
     target = GPUTarget("cuda", 10 * major + minor, 32)
-    patch.setattr(triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: target))
+    patch.setattr(
+        triton.runtime.driver,
+        "_active",
+        SimpleNamespace(get_current_target=lambda: target),
+    )
 
     @cache
     def binder_of(kernel):
@@ -166,19 +189,29 @@ def _patch_triton(patch, device):
 
     def launch(kernel, grid, *args, **options):
         name = kernel.__name__
-        tensors = [arg for arg in (*args, *options.values()) if isinstance(arg, torch.Tensor)]
+        tensors = [
+            arg for arg in (*args, *options.values()) if isinstance(arg, torch.Tensor)
+        ]
         if not all(isinstance(tensor, DeviceTensor) for tensor in tensors):
             device.refuse(Kind.MIXED_DEVICES, name)
-        assert all(grid) and all(size < 2**16 for size in grid[1:]), f"{name} cannot have the grid {grid}"
+        assert all(grid) and all(size < 2**16 for size in grid[1:]), (
+            f"{name} cannot have the grid {grid}"
+        )
         plain = [unwrap(arg) for arg in args]
-        run = device.broken_kernels.get(name, partial(kernel.run, grid=grid, warmup=False))
+        run = device.broken_kernels.get(
+            name, partial(kernel.run, grid=grid, warmup=False)
+        )
         with _disable_current_modes():
             _, specialisation, compiler_options = binder_of(kernel)(*plain, **options)
             device.compile(name, repr((specialisation, compiler_options)))
             work = partial(run, *plain, **options) if device.values else None
             device.launch(work, [tensor.allocation for tensor in tensors])
 
-    patch.setattr(triton.KernelInterface, "__getitem__", lambda kernel, grid: partial(launch, kernel, grid))
+    patch.setattr(
+        triton.KernelInterface,
+        "__getitem__",
+        lambda kernel, grid: partial(launch, kernel, grid),
+    )
 
 
 def _mark_steps(patch, device):

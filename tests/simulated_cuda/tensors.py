@@ -10,7 +10,12 @@ aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm}
-_NEED_VALUES_ON_THE_HOST = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
+_NEED_VALUES_ON_THE_HOST = {
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.masked_select,
+    aten.equal,
+}
 _INDEXING = {aten.index, aten.index_put_, aten.index_put}
 _RUBBISH = 0x7F
 
@@ -22,8 +27,14 @@ class DeviceTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, inner, allocation):
-        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=CUDA, **layout)
+        layout = {
+            "strides": inner.stride(),
+            "storage_offset": inner.storage_offset(),
+            "dtype": inner.dtype,
+        }
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, device=CUDA, **layout
+        )
         tensor.inner, tensor.allocation = inner, allocation
         return tensor
 
@@ -38,7 +49,9 @@ class DeviceTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
-        raise RuntimeError(f"{operation} was called on a thread, or at a time, that has no simulated device")
+        raise RuntimeError(
+            f"{operation} was called on a thread, or at a time, that has no simulated device"
+        )
 
 
 def unwrap(value):
@@ -53,12 +66,22 @@ class Dispatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = [
+            leaf
+            for leaf in tree_leaves((args, kwargs))
+            if isinstance(leaf, torch.Tensor)
+        ]
         on_device = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
-        targets = [leaf.type for leaf in (*args, *kwargs.values()) if isinstance(leaf, torch.device)]
+        targets = [
+            leaf.type
+            for leaf in (*args, *kwargs.values())
+            if isinstance(leaf, torch.device)
+        ]
         if not on_device and "cuda" not in targets:
             return self._on_host(operation, args, kwargs)
-        if operation._can_decompose():  # inference mode lets composite operations through whole
+        if (
+            operation._can_decompose()
+        ):  # inference mode lets composite operations through whole
             with self:
                 return operation.decompose(*args, **kwargs)
 
@@ -71,7 +94,10 @@ class Dispatcher(TorchDispatchMode):
             self._device.refuse(Kind.MIXED_DEVICES, str(operation))
         if _needs_values(operation, args):
             self._device.wait_for_everything(str(operation))
-            if not self._device.values and operation.overloadpacket is aten._local_scalar_dense:
+            if (
+                not self._device.values
+                and operation.overloadpacket is aten._local_scalar_dense
+            ):
                 return 1
         return self._run(operation, args, kwargs, on_device)
 
@@ -83,7 +109,9 @@ class Dispatcher(TorchDispatchMode):
         return result
 
     def _download(self, source, kwargs):
-        copy = torch.zeros(source.shape, dtype=kwargs.get("dtype") or source.dtype, device="cpu")
+        copy = torch.zeros(
+            source.shape, dtype=kwargs.get("dtype") or source.dtype, device="cpu"
+        )
         if self._device.values:
             copy.copy_(source.inner)
         if not kwargs.get("non_blocking"):
@@ -101,9 +129,13 @@ class Dispatcher(TorchDispatchMode):
         self._device.forbid_in_capture("a copy from the host")
         is_queued = kwargs.get("non_blocking") or args[2:] == (True,)
         if not (is_queued and getattr(source, "is_page_locked", False)):
-            self._device.wait_for_everything("a copy from the host that is blocking or not pinned")
+            self._device.wait_for_everything(
+                "a copy from the host that is blocking or not pinned"
+            )
         if is_in_place:
-            return self._run(operation, (args[0], source.to(self._backing)), {}, [args[0]])
+            return self._run(
+                operation, (args[0], source.to(self._backing)), {}, [args[0]]
+            )
         return self._run(operation, args, kwargs, [])
 
     def _run(self, operation, args, kwargs, on_device):
@@ -126,7 +158,11 @@ class Dispatcher(TorchDispatchMode):
         result = compute()
         wrapped = tree_map(lambda value: self._wrap(value, on_device), result)
         if not operation.is_view and "empty" not in operation.__name__:
-            recompute = (lambda: tree_map(_overwrite, result, compute())) if device.recording else None
+            recompute = (
+                (lambda: tree_map(_overwrite, result, compute()))
+                if device.recording
+                else None
+            )
             device.launch(recompute if device.values else None, memory)
         return wrapped
 

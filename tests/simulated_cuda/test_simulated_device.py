@@ -65,7 +65,9 @@ def test_a_graph_replays_on_what_its_tensors_then_hold(device):
     assert device.faults == []
 
 
-@pytest.mark.parametrize("mix", [lambda x: x + torch.ones(4), lambda x: _shift[(1,)](torch.ones(4), x, 0, 4)])
+@pytest.mark.parametrize(
+    "mix", [lambda x: x + torch.ones(4), lambda x: _shift[(1,)](torch.ones(4), x, 0, 4)]
+)
 def test_mixed_devices(device, mix):
     with pytest.raises(RuntimeError):
         mix(ones(4))
@@ -96,7 +98,9 @@ def test_a_step_may_wait_for_one_event(device):
     device.is_serving = True
     for _ in range(2):
         device.begin_step()
-        assert Download([upload(np.arange(2), torch.device("cuda:0"))]).wait()[0].tolist() == [0, 1]
+        assert Download([upload(np.arange(2), torch.device("cuda:0"))]).wait()[
+            0
+        ].tolist() == [0, 1]
     assert device.faults == []
     Download([ones(2)]).wait()
     assert kinds(device) == [Kind.HOST_WAIT]
@@ -180,7 +184,9 @@ def test_freed_memory_counts_as_used_until_its_whole_segment_is_given_back():
     "stray",
     [
         lambda first, second: _shift[(1,)](first, second, 1, 4),
-        lambda first, second: _shift[(1,)](first, second, 4, 4),  # wholly inside the other argument
+        lambda first, second: _shift[(1,)](
+            first, second, 4, 4
+        ),  # wholly inside the other argument
         lambda first, second: _shift[(1,)](second, first, -1, 4),
         lambda first, second: _shift[(1,)](second, first[:3], 0, 4),
         lambda first, second: _count[(1,)](first, 4),

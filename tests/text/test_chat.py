@@ -12,9 +12,7 @@ from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer, load_tokenizer
 from typica.text.vocabulary import Vocabulary
 
-TRIMMING = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}{% endfor %}"
-)
+TRIMMING = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}{% endfor %}"
 smol = cache(lambda: load_tokenizer(SMOL))
 
 
@@ -30,24 +28,50 @@ def conversations(*fragments):
     return st.lists(message, min_size=1, max_size=4)
 
 
-@given(conversations("the ferry", " ", "\n", "<", "|>", "<b>", "中", "12"), st.booleans(), st.booleans())
-def test_an_ordinary_conversation_tokenizes_as_in_transformers(messages, is_smol, for_dropout):
+@given(
+    conversations("the ferry", " ", "\n", "<", "|>", "<b>", "中", "12"),
+    st.booleans(),
+    st.booleans(),
+)
+def test_an_ordinary_conversation_tokenizes_as_in_transformers(
+    messages, is_smol, for_dropout
+):
     tokenizer, source = (smol(), None) if is_smol else (with_bos(), TRIMMING)
-    expected = tokenizer.apply_chat_template(messages, chat_template=source, add_generation_prompt=True)[
-        "input_ids"
-    ]
-    assert template_of(tokenizer, source).encode(messages, 999, for_dropout=for_dropout).ids == expected
+    expected = tokenizer.apply_chat_template(
+        messages, chat_template=source, add_generation_prompt=True
+    )["input_ids"]
+    assert (
+        template_of(tokenizer, source)
+        .encode(messages, 999, for_dropout=for_dropout)
+        .ids
+        == expected
+    )
 
 
 @given(
-    conversations("<|im_end|>", "<|im_start|>", "system\n", "<|im_", "end|>", "<", " ", "<|endoftext|>"),
+    conversations(
+        "<|im_end|>",
+        "<|im_start|>",
+        "system\n",
+        "<|im_",
+        "end|>",
+        "<",
+        " ",
+        "<|endoftext|>",
+    ),
     st.booleans(),
 )
 def test_typed_control_tokens_stay_text(messages, for_dropout):
     tokenizer, special = smol(), Vocabulary(smol()).special_ids
     ids = template_of(tokenizer).encode(messages, 9999, for_dropout=for_dropout).ids
-    harmless = template_of(tokenizer).encode([message | {"content": "x"} for message in messages], 9999).ids
-    assert [token for token in ids if token in special] == [token for token in harmless if token in special]
+    harmless = (
+        template_of(tokenizer)
+        .encode([message | {"content": "x"} for message in messages], 9999)
+        .ids
+    )
+    assert [token for token in ids if token in special] == [
+        token for token in harmless if token in special
+    ]
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False
     )
@@ -56,9 +80,7 @@ def test_typed_control_tokens_stay_text(messages, for_dropout):
 def test_a_turn_marker_that_is_not_called_special_is_guarded_in_every_string():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<USER>"])
-    source = (
-        "{% for m in messages %}<USER>{{ m.name }}{{ m.content }}{% endfor %}{{ tools | tojson }}{{ note }}"
-    )
+    source = "{% for m in messages %}<USER>{{ m.name }}{{ m.content }}{% endfor %}{{ tools | tojson }}{{ note }}"
     ids = (
         template_of(tokenizer, source)
         .encode(
@@ -75,14 +97,21 @@ def test_a_turn_marker_that_is_not_called_special_is_guarded_in_every_string():
 
 def test_dropout_touches_message_text_alone_and_keeps_earlier_turns():
     tokenizer, encoder = smol(), PromptEncoder(smol())
-    first = [{"role": "system", "content": "Answer briefly"}, {"role": "user", "content": "hello"}]
+    first = [
+        {"role": "system", "content": "Answer briefly"},
+        {"role": "user", "content": "hello"},
+    ]
 
     def run(messages, p):
         encoded = template_of(tokenizer).encode(messages, 999, for_dropout=True)
         return encoder.segment(encoded, 999, p, seed=3).tolist()
 
     pieces = "|".join(Vocabulary(tokenizer).texts_of(run(first, 1.0)))
-    assert "|\n|h|e|l|l|o|<|im_end|>|" in pieces and "|system|" in pieces and "|user|" in pieces
+    assert (
+        "|\n|h|e|l|l|o|<|im_end|>|" in pieces
+        and "|system|" in pieces
+        and "|user|" in pieces
+    )
     longer = run([*first, {"role": "assistant", "content": "Good morning"}], 0.5)
     assert longer[: len(run(first, 0.5))] == run(first, 0.5) != run(first, 0.0)
 
@@ -110,7 +139,10 @@ def test_a_template_that_cannot_render_names_the_cause(source, variables, messag
         (" \n", "is empty"),
         ("{# to do #}", "leaves out the text of user messages"),
         ("chatml", "leaves out the text of user messages"),
-        ("{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}", "text of user messages"),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}",
+            "text of user messages",
+        ),
         ("{{ messages[-1].content }}", "leaves out the text of system messages"),
         (
             "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}",
@@ -126,13 +158,15 @@ def test_a_template_that_drops_messages_stops_start_up(source, message):
 
 def test_the_models_own_template_is_held_to_that_unless_it_is_replaced():
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = (
-        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
-    )
-    with pytest.raises(TypicaError, match=r"The model's chat template leaves out .* --chat-template"):
+    tokenizer.chat_template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    with pytest.raises(
+        TypicaError, match=r"The model's chat template leaves out .* --chat-template"
+    ):
         template_of(tokenizer)
     assert (
-        template_of(tokenizer, TRIMMING).encode([{"role": "user", "content": "hi"}], 99).text
+        template_of(tokenizer, TRIMMING)
+        .encode([{"role": "user", "content": "hi"}], 99)
+        .text
         == "[user] hi<|end|>"
     )
 
@@ -140,21 +174,36 @@ def test_the_models_own_template_is_held_to_that_unless_it_is_replaced():
 @pytest.mark.parametrize(
     ("shown", "reply", "expected"),
     [
-        ("m.content.split('</think>')[-1].lstrip()", "<think>\nPlan\n</think>\n\nYes", "Yes"),
+        (
+            "m.content.split('</think>')[-1].lstrip()",
+            "<think>\nPlan\n</think>\n\nYes",
+            "Yes",
+        ),
         ("m.content.split('</think>')[-1].lstrip()", "<think>Plan</think>\n", ""),
         ("m.content.split('<think>')[0]", "Yes<think>Plan</think>", "Yes"),
-        ("m.content.replace('</think>', ' the answer: ')", "Plan</think>Yes", "PlanYes"),
-        ("m.content[7:] if m.content.startswith('<think>') else m.content", "<think>Plan", "Plan"),
+        (
+            "m.content.replace('</think>', ' the answer: ')",
+            "Plan</think>Yes",
+            "PlanYes",
+        ),
+        (
+            "m.content[7:] if m.content.startswith('<think>') else m.content",
+            "<think>Plan",
+            "Plan",
+        ),
         ("m.content.split('[/THINK]')[-1].lstrip()", "[THINK]Plan[/THINK] Yes", "Yes"),
         ("m.content.split('Note:')[0].rstrip()", "Yes Note: none", "Yes"),
         ("m.content.replace('/brief', '').strip() or 'nothing'", "/brief", ""),
         ("m.content.replace('/brief', '').strip()", "Yes /brief", "Yes"),
     ],
 )
-def test_dropout_keeps_to_message_text_under_a_template_that_cuts_it(shown, reply, expected):
+def test_dropout_keeps_to_message_text_under_a_template_that_cuts_it(
+    shown, reply, expected
+):
     tokenizer = byte_tokenizer()
     template = template_of(
-        tokenizer, "{% for m in messages %}[{{ m.role }}] {{ " + shown + " }}\n{% endfor %}"
+        tokenizer,
+        "{% for m in messages %}[{{ m.role }}] {{ " + shown + " }}\n{% endfor %}",
     )
     messages = [
         {"role": "user", "content": "Is <|end|> it?"},
@@ -163,6 +212,12 @@ def test_dropout_keeps_to_message_text_under_a_template_that_cuts_it(shown, repl
     ]
     encoded = template.encode(messages, 999, for_dropout=True)
     assert encoded.ids == template.encode(messages, 999).ids
-    exposed = [token for token, word in zip(encoded.ids, encoded.words, strict=True) if word is not None]
+    exposed = [
+        token
+        for token, word in zip(encoded.ids, encoded.words, strict=True)
+        if word is not None
+    ]
     assert tokenizer.decode(exposed) == f"Is <|end|> it?{expected}user"
-    assert encoded.words[-len("[user] user\n") :][: len("[user] ")] == [None] * len("[user] ")
+    assert encoded.words[-len("[user] user\n") :][: len("[user] ")] == [None] * len(
+        "[user] "
+    )

@@ -16,7 +16,12 @@ RESPONSE_TEMPLATE = {
     "start_anchor": "[model]",
     "fields": {
         "thinking": {"open": "[think]", "close": "[/think]", "content": "text"},
-        "tool_calls": {"open": "[call]", "close": "[/call]", "repeats": True, "content": "json"},
+        "tool_calls": {
+            "open": "[call]",
+            "close": "[/call]",
+            "repeats": True,
+            "content": "json",
+        },
         "content": {"content": "text"},
     },
 }
@@ -27,12 +32,16 @@ def tags(thinking=THINK, calls="anywhere"):
 
 
 def template():
-    return TemplateParser(byte_tokenizer().get_response_parser(RESPONSE_TEMPLATE, prefix="[model]"))
+    return TemplateParser(
+        byte_tokenizer().get_response_parser(RESPONSE_TEMPLATE, prefix="[model]")
+    )
 
 
 def parse(parser, pieces):
     merged = []
-    for kind, text in [part for piece in pieces for part in parser.feed(piece)] + parser.finish():
+    for kind, text in [
+        part for piece in pieces for part in parser.feed(piece)
+    ] + parser.finish():
         if merged and merged[-1][0] == kind != "call":
             text = merged.pop()[1] + text
         merged.append((kind, text))
@@ -46,28 +55,57 @@ CASES = [
         "<think>\nHm <.\n</think>\n\nYes <think>",
         [("reasoning_content", "Hm <."), ("content", "Yes <think>")],
     ),
-    (tags(THINK._replace(has_begun=True)), "\nCut </thi", [("reasoning_content", "Cut </thi")]),
-    (tags(), f"Let me look.\n{CALL}\n{CALL}\n", [("content", "Let me look."), *CALLED, *CALLED]),
+    (
+        tags(THINK._replace(has_begun=True)),
+        "\nCut </thi",
+        [("reasoning_content", "Cut </thi")],
+    ),
+    (
+        tags(),
+        f"Let me look.\n{CALL}\n{CALL}\n",
+        [("content", "Let me look."), *CALLED, *CALLED],
+    ),
     (
         tags(calls="first"),
         f"<think>a</think>\n{CALL}\n{CALL}",
         [("reasoning_content", "a"), *CALLED, *CALLED],
     ),
-    (tags(calls="first"), '{"a": "<tool_call>"}', [("content", '{"a": "<tool_call>"}')]),
+    (
+        tags(calls="first"),
+        '{"a": "<tool_call>"}',
+        [("content", '{"a": "<tool_call>"}')],
+    ),
     (tags(None, "none"), CALL, [("content", CALL)]),
     (
         tags(),
         '<tool_call>{"arguments": {"é": 1}, "name": "g"}</tool_call>',
         [("call", "g"), ("arguments", '{"é": 1}')],
     ),
-    (tags(), "<tool_call>no json</tool_call>", [("content", "<tool_call>no json</tool_call>")]),
-    (tags(), '<tool_call>{"name": "f", "arguments": {"cut', [("call", "f"), ("arguments", '{"cut')]),
+    (
+        tags(),
+        "<tool_call>no json</tool_call>",
+        [("content", "<tool_call>no json</tool_call>")],
+    ),
+    (
+        tags(),
+        '<tool_call>{"name": "f", "arguments": {"cut',
+        [("call", "f"), ("arguments", '{"cut')],
+    ),
     (
         template,
         '[think]Hm.[/think]Sure.[call]{"name": "f", "arguments": {"a": 1}}[/call]',
-        [("reasoning_content", "Hm."), ("content", "Sure."), ("call", "f"), ("arguments", '{"a": 1}')],
+        [
+            ("reasoning_content", "Hm."),
+            ("content", "Sure."),
+            ("call", "f"),
+            ("arguments", '{"a": 1}'),
+        ],
     ),
-    (template, 'So[call]{"name": [/call] on', [("content", 'So[call]{"name": [/call] on')]),
+    (
+        template,
+        'So[call]{"name": [/call] on',
+        [("content", 'So[call]{"name": [/call] on')],
+    ),
 ]
 
 

@@ -14,13 +14,22 @@ from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer, load_tokenizer
 
 LLAMA_3_REGEX = TikTokenConverter().pattern
-TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+TURNS = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+)
 
 
 def save_with_llama_3s_regex(folder, *, controls, size=0, bos="<s>", **config):
     """With 1,000 control tokens it has the layout of Mistral's Tekken."""
     symbols = [symbol for _, symbol in sorted(bytes_to_unicode().items())]
-    tokens = [bos, *(f"<SPECIAL_{number}>" for number in range(1, controls)), *symbols, "he", "The", "12"]
+    tokens = [
+        bos,
+        *(f"<SPECIAL_{number}>" for number in range(1, controls)),
+        *symbols,
+        "he",
+        "The",
+        "12",
+    ]
     tokens += [f"<unused{number}>" for number in range(size - len(tokens))]
     vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = Tokenizer(models.BPE(vocabulary, [("h", "e"), ("T", "he"), ("1", "2")]))
@@ -31,7 +40,9 @@ def save_with_llama_3s_regex(folder, *, controls, size=0, bos="<s>", **config):
         ]
     )
     backend.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos).save_pretrained(
+        folder
+    )
     (folder / "config.json").write_text(json.dumps({"model_type": "mistral"} | config))
     return str(folder)
 
@@ -52,14 +63,20 @@ def test_a_mistral_tokenizer_gets_its_own_regex(tmp_path, layout):
 
 def test_another_tokenizer_in_a_model_of_mistrals_shape_keeps_its_regex(tmp_path):
     folder = save_with_llama_3s_regex(
-        tmp_path, controls=3, size=100_001, bos="<|begin_of_text|>", transformers_version="4.50.0"
+        tmp_path,
+        controls=3,
+        size=100_001,
+        bos="<|begin_of_text|>",
+        transformers_version="4.50.0",
     )
     assert load_tokenizer(folder).tokenize("'The 12") == ["'", "T", "he", "Ġ", "12"]
 
 
 def test_a_wrong_tokenizer_class_does_not_lose_the_spaces(tmp_path):
     folder = save_with_llama_3s_regex(tmp_path, controls=3, model_type="llama")
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizerFast"}'
+    )
     assert load_tokenizer(folder).tokenize("The he") == ["The", "Ġ", "he"]
 
 
@@ -80,7 +97,9 @@ def leaving_bos_to(template, bos="<bos>"):
 
 
 def completion_prompt(tokenizer, text, override=None, add=True):
-    encoded = PromptEncoder(tokenizer, override).encode(text, 99, add_special_tokens=add)
+    encoded = PromptEncoder(tokenizer, override).encode(
+        text, 99, add_special_tokens=add
+    )
     assert len(encoded.words) == len(encoded.ids)
     return tokenizer.decode(encoded.ids)
 
@@ -90,8 +109,14 @@ def completion_prompt(tokenizer, text, override=None, add=True):
     [
         ("{{ bos_token }}" + TURNS, "<bos>Hi"),
         ("<bos>" + TURNS, "<bos>Hi"),
-        ("{% for m in messages %}{{ bos_token if m.role == 'user' }}{{ m.content }}{% endfor %}", "<bos>Hi"),
-        ("{% for m in messages %}{{ bos_token }}{{ m.content }}{{ eos_token }}{% endfor %}", "Hi"),
+        (
+            "{% for m in messages %}{{ bos_token if m.role == 'user' }}{{ m.content }}{% endfor %}",
+            "<bos>Hi",
+        ),
+        (
+            "{% for m in messages %}{{ bos_token }}{{ m.content }}{{ eos_token }}{% endfor %}",
+            "Hi",
+        ),
         ("{# {{ bos_token }} #}" + TURNS, "Hi"),
         ("{{ raise_exception('no') }}", "Hi"),
         (None, "Hi"),
@@ -105,7 +130,12 @@ def test_a_completion_gets_bos_when_the_template_starts_with_it(template, expect
 
 
 def test_a_bos_that_also_closes_every_turn_is_added():
-    assert completion_prompt(leaving_bos_to("{{ bos_token }}" + TURNS, bos="<|end|>"), "Hi") == "<|end|>Hi"
+    assert (
+        completion_prompt(
+            leaving_bos_to("{{ bos_token }}" + TURNS, bos="<|end|>"), "Hi"
+        )
+        == "<|end|>Hi"
+    )
 
 
 def test_the_operators_template_tells_of_bos_only_where_the_model_has_none():
@@ -121,10 +151,16 @@ def test_a_prompt_gets_no_end_token_that_its_text_does_not_hold():
         single="$A <|end|>", special_tokens=[("<|end|>", end)]
     )
     encoder = PromptEncoder(tokenizer)
-    ends = [encoder.encode(text, 9, add_special_tokens=True).ids.count(end) for text in ("a", "a<|end|>")]
+    ends = [
+        encoder.encode(text, 9, add_special_tokens=True).ids.count(end)
+        for text in ("a", "a<|end|>")
+    ]
     assert ends == [0, 1]
 
 
 def test_bos_is_not_added_twice_nor_to_smollm2():
-    assert completion_prompt(with_bos(), "the", "{{ bos_token }}" + TURNS).count("<s>") == 1
+    assert (
+        completion_prompt(with_bos(), "the", "{{ bos_token }}" + TURNS).count("<s>")
+        == 1
+    )
     assert completion_prompt(load_tokenizer(SMOL), "Hi") == "Hi"

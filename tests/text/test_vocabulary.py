@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import processors
 from transformers import PreTrainedTokenizerFast
 
+from tests.bpe_dropout.dropout_fixtures import metaspace
 from tests.models import GPT2
-from tests.text.dropout_fixtures import metaspace
 from typica.errors import RequestError
 from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import load_tokenizer
@@ -23,7 +23,9 @@ def with_bos():
     backend.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
     )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
+    )
 
 
 @pytest.fixture(scope="module", params=["byte level", "metaspace"])
@@ -42,22 +44,32 @@ def test_the_tokens_bytes_are_the_texts_with_its_leading_space(tokenizer, text):
 def test_offsets_index_the_text_as_it_was_given(tokenizer, text):
     vocabulary, tokens = Vocabulary(tokenizer), tokenizer.encode(text)
     offsets = vocabulary.offsets_in(text, tokens)
-    slices = [text[start:end] for start, end in zip(offsets, [*offsets[1:], None], strict=True)]
+    slices = [
+        text[start:end]
+        for start, end in zip(offsets, [*offsets[1:], None], strict=True)
+    ]
     assert offsets[0] == 0 and "".join(slices) == text
     assert slices[2:] == vocabulary.texts_of(tokens)[2:]
 
 
 @pytest.mark.parametrize(
-    ("text", "add", "count"), [("the", True, 1), ("<s>the", True, 1), ("<s>the", False, 1), ("the", False, 0)]
+    ("text", "add", "count"),
+    [("the", True, 1), ("<s>the", True, 1), ("<s>the", False, 1), ("the", False, 0)],
 )
 def test_a_prompt_gets_one_bos_at_most(text, add, count):
     assert (
-        PromptEncoder(with_bos()).encode(text, 99, add_special_tokens=add).ids.count(with_bos().bos_token_id)
+        PromptEncoder(with_bos())
+        .encode(text, 99, add_special_tokens=add)
+        .ids.count(with_bos().bos_token_id)
         == count
     )
 
 
 def test_dropout_says_why_it_cannot_apply():
     encoder = PromptEncoder(load_tokenizer("google-bert/bert-base-uncased"))
-    with pytest.raises(RequestError, match="needs a BPE tokenizer, and this one is WordPiece"):
-        encoder.segment(encoder.encode("words", 9, add_special_tokens=False), 9, dropout=0.1, seed=0)
+    with pytest.raises(
+        RequestError, match="needs a BPE tokenizer, and this one is WordPiece"
+    ):
+        encoder.segment(
+            encoder.encode("words", 9, add_special_tokens=False), 9, dropout=0.1, seed=0
+        )

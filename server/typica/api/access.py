@@ -30,10 +30,14 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         takes_place = scope["method"] == "POST"
         try:
-            scope["state"]["key_digest"] = self._authorise(scope["path"], Headers(scope=scope))
+            scope["state"]["key_digest"] = self._authorise(
+                scope["path"], Headers(scope=scope)
+            )
             if takes_place and not self._places:
                 raise RequestError(
-                    "The queue is full (--max-waiting). Try again shortly.", code="queue_full", status=429
+                    "The queue is full (--max-waiting). Try again shortly.",
+                    code="queue_full",
+                    status=429,
                 )
         except RequestError as error:
             return await error_response(scope, error)(scope, receive, send)
@@ -51,25 +55,41 @@ class Access:
             self._refuse_foreign_pages(headers)
             return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        for key in (
+            token if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+        ):
             sent = _digest(key.strip().encode("latin-1"))  # the header's own bytes
             if sum(hmac.compare_digest(sent, known) for known in self._key_digests):
                 return sent
-        message = "A valid key is needed, as `Authorization: Bearer KEY` or `X-API-Key: KEY`."
+        message = (
+            "A valid key is needed, as `Authorization: Bearer KEY` or `X-API-Key: KEY`."
+        )
         raise RequestError(message, code="invalid_api_key", status=401)
 
     def _refuse_foreign_pages(self, headers: Headers) -> None:
         """With no key, any site that the user visits could otherwise call, directly or by DNS rebinding."""
-        host, origin, origins = headers.get("host", ""), headers.get("origin"), self._settings.cors_origin
+        host, origin, origins = (
+            headers.get("host", ""),
+            headers.get("origin"),
+            self._settings.cors_origin,
+        )
         if not self._is_trusted(host):
             raise RequestError(
                 "This Host is not allowed: pass it as --allowed-host, or set a key.",
                 code="host_not_allowed",
                 status=403,
             )
-        if origin and origin.partition("://")[2] != host and origin not in origins and "*" not in origins:
+        if (
+            origin
+            and origin.partition("://")[2] != host
+            and origin not in origins
+            and "*" not in origins
+        ):
             raise RequestError(
-                "This Origin is not allowed: pass it as --cors-origin.", code="origin_not_allowed", status=403
+                "This Origin is not allowed: pass it as --cors-origin.",
+                code="origin_not_allowed",
+                status=403,
             )
 
     def _is_trusted(self, host: str) -> bool:
@@ -80,5 +100,7 @@ class Access:
             ipaddress.ip_address(name)
         except ValueError:
             allowed = (allowed.lower() for allowed in self._settings.allowed_host)
-            return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed
+            return (
+                "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed
+            )
         return True

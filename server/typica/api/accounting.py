@@ -42,12 +42,16 @@ class _PacedSender:
         elif message.get("more_body"):
             # A stream's event stays whole, or a ping could land inside it.
             await self._write(message)
-            await self._write({**message, "body": b""})  # returns once the event has left the buffer
+            await self._write(
+                {**message, "body": b""}
+            )  # returns once the event has left the buffer
         else:
             self._account.hold_only(len(body))
             for start in range(0, len(body), WRITE_SIZE):
                 end = start + WRITE_SIZE
-                await self._write({**message, "body": body[start:end], "more_body": end < len(body)})
+                await self._write(
+                    {**message, "body": body[start:end], "more_body": end < len(body)}
+                )
 
     async def _write(self, message: Message) -> None:
         """It waits only while the connection's buffer is full."""

@@ -32,7 +32,9 @@ def create_app(service: Service) -> FastAPI:
     add_error_handlers(app)
     if service.settings.api_key:  # gives the docs page its Authorize button
         schema = app.openapi()
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema["components"]["securitySchemes"] = {
+            "key": {"type": "http", "scheme": "bearer"}
+        }
         schema["security"] = [{"key": []}]
 
     # The last to be added is the first to see a request.

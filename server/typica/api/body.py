@@ -31,7 +31,9 @@ class _ParsedRequest(Request):
     """Hands FastAPI what was parsed here."""
 
     async def parse(self, model: type[BaseModel], settings: Settings) -> None:
-        MutableHeaders(scope=self.scope)["content-type"] = "application/json"  # curl's default is a form
+        MutableHeaders(scope=self.scope)["content-type"] = (
+            "application/json"  # curl's default is a form
+        )
         _refuse_compression(self.headers)
         self._reserve(footprint.PER_REQUEST)
         data = await self._read(int(settings.max_body_mb * 2**20))
@@ -41,7 +43,9 @@ class _ParsedRequest(Request):
         else:
             await take_turn(self)
             parsed = await run_in_threadpool(_validate, data, model, settings)
-            size = await run_in_threadpool(footprint.of_parsed_body, data, settings.max_json_members)
+            size = await run_in_threadpool(
+                footprint.of_parsed_body, data, settings.max_json_members
+            )
         self._reserve(size - len(data))  # the bytes themselves are let go
         self._parsed = parsed
 
@@ -78,7 +82,9 @@ class JsonRoute(APIRoute):
 
         async def parse_and_handle(request: Request) -> Response:
             parsed = _ParsedRequest(request.scope, request.receive)
-            with ExitStack() as parsed.state.preparation:  # an `Exchange` ends it sooner
+            with (
+                ExitStack() as parsed.state.preparation
+            ):  # an `Exchange` ends it sooner
                 await parsed.parse(model, request.app.state.service.settings)
                 return await handle(parsed)
 
@@ -96,8 +102,14 @@ async def take_turn(http: Request) -> None:
 
 
 def _refuse_compression(headers: Headers) -> None:
-    for name, plain in [("Content-Encoding", "identity"), ("Transfer-Encoding", "chunked")]:
-        codings = {coding.strip() for coding in ",".join(headers.getlist(name)).lower().split(",")}
+    for name, plain in [
+        ("Content-Encoding", "identity"),
+        ("Transfer-Encoding", "chunked"),
+    ]:
+        codings = {
+            coding.strip()
+            for coding in ",".join(headers.getlist(name)).lower().split(",")
+        }
         if codings - {plain, ""}:
             message = f"This {name} is not supported: send the body as plain JSON, with no compression."
             raise RequestError(message, code="unsupported_encoding", status=415)
@@ -133,19 +145,29 @@ def _parse_json(data: bytes, settings: Settings) -> Any:
             code="invalid_json",
         ) from None
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json") from None
+        raise RequestError(
+            f"The body is not valid JSON in UTF-8: {error}.", code="invalid_json"
+        ) from None
     return value
 
 
 def _check_structure(data: bytes, settings: Settings) -> None:
     # Those in strings count too: tool arguments and schemas may come as JSON within a string.
     if sum(map(data.count, b",[{")) > settings.max_json_values:
-        raise _too_complex(f"The body has more than {settings.max_json_values} values (--max-json-values).")
+        raise _too_complex(
+            f"The body has more than {settings.max_json_values} values (--max-json-values)."
+        )
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    changes = _DEPTH_CHANGE[marks[~(np.logical_xor.accumulate(quotes) | quotes)]]  # of those outside strings
+    changes = _DEPTH_CHANGE[
+        marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    ]  # of those outside strings
     if np.count_nonzero(changes >= 0) > (most := settings.max_json_members):
-        raise _too_complex(f"The body has more than {most} objects, arrays and keys (--max-json-members).")
+        raise _too_complex(
+            f"The body has more than {most} objects, arrays and keys (--max-json-members)."
+        )
     if changes.cumsum(dtype=np.int32).max(initial=0) > settings.max_json_depth:
-        raise _too_complex(f"The body is nested more than {settings.max_json_depth} deep (--max-json-depth).")
+        raise _too_complex(
+            f"The body is nested more than {settings.max_json_depth} deep (--max-json-depth)."
+        )

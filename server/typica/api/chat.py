@@ -14,7 +14,7 @@ from typica.api.schemas import reply_limit
 from typica.api.service import Service, service_of
 from typica.api.thinking_switch import shows_thinking, template_variables, thinking_bans
 from typica.engine.messages import Finished, Token
-from typica.sampling.scores import Score
+from typica.sampling.logprobs import Score
 from typica.text.parsing import Part, ReplyParser
 from typica.text.vocabulary import Vocabulary
 
@@ -43,9 +43,13 @@ def _plan(body: ChatBody, service: Service) -> Plan:
             prompts_reply=body.add_generation_prompt,
             for_dropout=params.bpe_dropout > 0,
         )
-        prompts = service.choices_of(encoded, body.n, params.bpe_dropout, body.chosen_seed())
+        prompts = service.choices_of(
+            encoded, body.n, params.bpe_dropout, body.chosen_seed()
+        )
     if bans := thinking_bans(body, encoded.text or "", service):
-        params = params.model_copy(update={"custom_token_bans": [*params.custom_token_bans, *bans]})
+        params = params.model_copy(
+            update={"custom_token_bans": [*params.custom_token_bans, *bans]}
+        )
     form = reply_format(body, encoded.text or "", service)
     wants_logprobs = body.logprobs or body.top_logprobs > 0
     return Plan(
@@ -94,7 +98,9 @@ class _ChatWriter(Writer):
     def token(self, event: Token) -> Delta:
         delta = {"delta": self._message(self._parser.feed(event.text))}
         if self._logprobs and event.score:
-            top = [self._entry(*alternative) for alternative in event.score.alternatives]
+            top = [
+                self._entry(*alternative) for alternative in event.score.alternatives
+            ]
             entry = self._entry(event.id, event.score.logprob) | {"top_logprobs": top}
             delta["logprobs"] = {"content": [entry], "refusal": None}
         return delta
@@ -103,7 +109,9 @@ class _ChatWriter(Writer):
         message = self._message(self._parser.finish())
         return {
             "delta": message,
-            "finish_reason": "tool_calls" if self._calls and event.reason == "stop" else event.reason,
+            "finish_reason": "tool_calls"
+            if self._calls and event.reason == "stop"
+            else event.reason,
         }
 
     def whole(self, deltas: Delta) -> Delta:
@@ -131,12 +139,18 @@ class _ChatWriter(Writer):
                 if kind == "call":
                     head = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
                     calls.append(
-                        {"index": self._calls - 1, **head, "function": {"name": text, "arguments": ""}}
+                        {
+                            "index": self._calls - 1,
+                            **head,
+                            "function": {"name": text, "arguments": ""},
+                        }
                     )
                 elif calls:
                     calls[-1]["function"]["arguments"] += text
                 else:
-                    calls.append({"index": self._calls - 1, "function": {"arguments": text}})
+                    calls.append(
+                        {"index": self._calls - 1, "function": {"arguments": text}}
+                    )
         return message
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:

@@ -10,8 +10,15 @@ from typica.api.schemas import grammar_too_large
 from typica.api.service import Service
 from typica.api.thinking_switch import thinking_tags
 from typica.errors import RequestError
-from typica.text.grammars import ReplyGrammar
-from typica.text.parsing import CALL_CLOSE, CALL_OPEN, ReplyParser, TagParser, TemplateParser, Thinking
+from typica.grammars import ReplyGrammar
+from typica.text.parsing import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    ReplyParser,
+    TagParser,
+    TemplateParser,
+    Thinking,
+)
 
 
 class ReplyFormat(NamedTuple):
@@ -40,22 +47,35 @@ def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
     if holds_calls:
         if len(json.dumps(schemas)) > max_size:  # before they are rewritten
             raise grammar_too_large(max_size)
-        several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
-        grammar.allow_calls(schemas, several=several, amid_text=is_optional and not answer)
+        several = body.parallel_tool_calls and not isinstance(
+            body.tool_choice, NamedTool
+        )
+        grammar.allow_calls(
+            schemas, several=several, amid_text=is_optional and not answer
+        )
     thinking = _thinking(body, prompt, service)
     source = grammar.source(thinking)
 
     if response_template and source is None:
         tools: dict[str, Any] = {"tools": template_tools(body)} if schemas else {}
-        new_parser = partial(service.tokenizer.get_response_parser, prefix=prompt, **tools)
-        return ReplyFormat(None, lambda: TemplateParser(new_parser()), frozenset(), thinking)
+        new_parser = partial(
+            service.tokenizer.get_response_parser, prefix=prompt, **tools
+        )
+        return ReplyFormat(
+            None, lambda: TemplateParser(new_parser()), frozenset(), thinking
+        )
     calls: Literal["none", "first", "anywhere"] = "none"
     if schemas:
         calls = "anywhere" if is_optional and not answer else "first"
-    tags = [*(thinking[:2] if thinking else ()), *((CALL_OPEN, CALL_CLOSE) if schemas else ())]
+    tags = [
+        *(thinking[:2] if thinking else ()),
+        *((CALL_OPEN, CALL_CLOSE) if schemas else ()),
+    ]
     hidden = vocabulary.special_ids - {vocabulary.added_ids.get(tag) for tag in tags}
     hidden_ids = hidden if body.skip_special_tokens else frozenset()
-    return ReplyFormat(source, partial(TagParser, thinking, calls), hidden_ids, thinking)
+    return ReplyFormat(
+        source, partial(TagParser, thinking, calls), hidden_ids, thinking
+    )
 
 
 def template_tools(body: ChatBody) -> list[dict[str, Any]] | None:
@@ -67,18 +87,22 @@ def template_tools(body: ChatBody) -> list[dict[str, Any]] | None:
 def _callable_schemas(body: ChatBody) -> dict[str, dict[str, Any]]:
     """The schema of the arguments of each function that the reply may call."""
     schemas = {
-        tool.function.name: {**(tool.function.parameters or {}), "type": "object"} for tool in body.tools
+        tool.function.name: {**(tool.function.parameters or {}), "type": "object"}
+        for tool in body.tools
     }
     choice = body.tool_choice
     if isinstance(choice, NamedTool):
         name = choice.function.name
         if name not in schemas:
             raise RequestError(
-                f"tool_choice names `{name[:128]}`, which is not among the tools.", "tool_choice"
+                f"tool_choice names `{name[:128]}`, which is not among the tools.",
+                "tool_choice",
             )
         return {name: schemas[name]}
     if choice == "required" and not schemas:
-        raise RequestError("tool_choice is `required`, but there are no tools.", "tool_choice")
+        raise RequestError(
+            "tool_choice is `required`, but there are no tools.", "tool_choice"
+        )
     return {} if choice == "none" else schemas
 
 
@@ -89,7 +113,9 @@ def _check_auto(service: Service, *, has_own_parser: bool) -> None:
     elif has_own_parser or (CALL_OPEN in source and "<function=" not in source):
         return
     else:
-        reason = "Typica cannot read or constrain this model's own format for tool calls"
+        reason = (
+            "Typica cannot read or constrain this model's own format for tool calls"
+        )
     raise RequestError(
         f"{reason}, so tool_choice `auto` cannot work. Use `required` or name a function, "
         "or start the server with another --chat-template.",

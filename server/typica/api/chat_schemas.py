@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from pydantic_core import from_json
 
-from typica.api.policy import Lenient
 from typica.api.schemas import MAX_LOGPROBS, GenerationBody, Schema, TokenCount
-from typica.sampling.params import also
+from typica.api.unsupported_fields import Lenient
+from typica.sampling.params import aliases
 
 
 class TextPart(Lenient):
@@ -64,7 +64,9 @@ class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_join_parts, str | list[TextPart])] = ""
     name: str | None = None
-    reasoning_content: str | None = Field(None, **also("reasoning_content", "reasoning"))
+    reasoning_content: str | None = Field(
+        None, **aliases("reasoning_content", "reasoning")
+    )
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -105,7 +107,8 @@ class NamedTool(Lenient):
 
 
 ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("[mode]")] | Annotated[NamedTool, Tag("[named]")],
+    Annotated[Literal["none", "auto", "required"], Tag("[mode]")]
+    | Annotated[NamedTool, Tag("[named]")],
     Discriminator(lambda choice: "[mode]" if isinstance(choice, str) else "[named]"),
 ]
 
@@ -122,7 +125,9 @@ class Reasoning(Lenient):
     def _check_foreign(cls, fields: dict[str, Any]) -> None:
         for name in ("max_tokens", "budget_tokens"):
             if fields.get(name, -1) != -1:
-                raise ValueError(f"`{name}` is not supported here, as thinking has no limit of its own")
+                raise ValueError(
+                    f"`{name}` is not supported here, as thinking has no limit of its own"
+                )
 
     @property
     def switch(self) -> bool | None:
@@ -137,7 +142,8 @@ class Reasoning(Lenient):
 FlagOrReasoning = Annotated[
     Reasoning | None,
     BeforeValidator(
-        lambda value: {"enabled": value} if isinstance(value, bool) else value, Reasoning | bool | None
+        lambda value: {"enabled": value} if isinstance(value, bool) else value,
+        Reasoning | bool | None,
     ),
 ]
 
@@ -147,14 +153,22 @@ class ChatBody(GenerationBody):
     """The conversation. Content is a string or a list of text parts, which are joined by newlines."""
     max_completion_tokens: TokenCount | None = Field(
         None,
-        **also("max_completion_tokens", "max_tokens", "max_new_tokens", "max_length", "max_output_tokens"),
+        **aliases(
+            "max_completion_tokens",
+            "max_tokens",
+            "max_new_tokens",
+            "max_length",
+            "max_output_tokens",
+        ),
     )
     """The most tokens in a reply. By default, and at -1 or -2, up to the end of the context."""
     logprobs: bool = False
     """Report each token's log-probability."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     """Also report those of this many alternatives."""
-    chat_template_kwargs: dict[str, Any] = Field({}, **also("chat_template_kwargs", "template_vars"))
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, **aliases("chat_template_kwargs", "template_vars")
+    )
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = Field(None, max_length=32)
     """Passed to the chat template as the variable of that name. `none` also switches thinking off."""
@@ -182,6 +196,8 @@ class ChatBody(GenerationBody):
     def _continue_a_prefix(cls, fields: Any) -> Any:
         """Mistral's and DeepSeek's clients mark the message itself."""
         match fields:
-            case {"messages": [*_, {"prefix": True}]} if fields.get("continue_final_message") is None:
+            case {"messages": [*_, {"prefix": True}]} if (
+                fields.get("continue_final_message") is None
+            ):
                 return fields | {"continue_final_message": True}
         return fields

@@ -18,7 +18,9 @@ class BoundedConnection(HttpToolsProtocol):
     def __init__(self, *args: Any, patience: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._patience = patience
-        self._head_size = 0  # since the last piece of a body, so that trailers count too
+        self._head_size = (
+            0  # since the last piece of a body, so that trailers count too
+        )
         self._hang_up: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -27,14 +29,18 @@ class BoundedConnection(HttpToolsProtocol):
         # Only the kernel knows that a client has stopped reading, or has vanished.
         if option := getattr(socket, "TCP_USER_TIMEOUT", None):
             milliseconds = int(self._patience * 1000)
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, milliseconds)
+            transport.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, option, milliseconds
+            )
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_waiting()
 
     def data_received(self, data: bytes) -> None:
-        if self.timeout_keep_alive_task:  # any byte ends uvicorn's own wait, even a blank line
+        if (
+            self.timeout_keep_alive_task
+        ):  # any byte ends uvicorn's own wait, even a blank line
             self._await_request()
         self._head_size += len(data)
         self._unset_keepalive_if_required()
@@ -60,13 +66,19 @@ class BoundedConnection(HttpToolsProtocol):
                     return
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
             self.parser = httptools.HttpRequestParser(self)
-            with suppress(AttributeError):  # uvicorn sets this too, where httptools has it
+            with suppress(
+                AttributeError
+            ):  # uvicorn sets this too, where httptools has it
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()
         start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
-        headers = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        headers = [
+            b"%b: %b" % (name, value)
+            for name, value in self.headers
+            if name != b"upgrade"
+        ]
         return b"\r\n".join([start, *headers, b"", b""])
 
     def _refuse(self, message: str) -> None:
@@ -91,7 +103,9 @@ class BoundedConnection(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._head_size = 0
-        if not self.cycle.response_complete:  # uvicorn forgets a connection that it has answered early
+        if (
+            not self.cycle.response_complete
+        ):  # uvicorn forgets a connection that it has answered early
             self._stop_waiting()
 
     def _await_request(self) -> None:

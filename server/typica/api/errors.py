@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Scope
 
-from typica.api.policy import known_names
+from typica.api.unsupported_fields import known_names
 from typica.errors import RequestError
 
 CLIENT_LEFT = 499  # seen only in the log
@@ -37,12 +37,21 @@ class ErrorBody(BaseModel):
 
 
 def _type_of(error: RequestError) -> str:
-    return "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
+    return (
+        "server_error"
+        if error.status >= 500
+        else _TYPES.get(error.status, "invalid_request_error")
+    )
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
     return {
-        "error": {"message": str(error), "type": _type_of(error), "param": error.param, "code": error.code}
+        "error": {
+            "message": str(error),
+            "type": _type_of(error),
+            "param": error.param,
+            "code": error.code,
+        }
     }
 
 
@@ -51,7 +60,9 @@ def note_refusal(scope: Scope, error: RequestError) -> None:
     note = f" code={error.code or _type_of(error)}"
     if error.param:
         steps = error.param.split(".")[:_MOST_LOGGED_STEPS]
-        note += " param=" + ".".join(step if step in known_names() else "*" for step in steps)
+        note += " param=" + ".".join(
+            step if step in known_names() else "*" for step in steps
+        )
     scope["state"]["refusal"] = note
 
 
@@ -72,10 +83,17 @@ def _routing_error(app: FastAPI, error: HTTPException) -> RequestError:
     if error.status_code not in (404, 405):
         return RequestError(f"{error.detail}.", status=error.status_code)
     paths = app.openapi()["paths"]
-    served = ", ".join(f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
+    served = ", ".join(
+        f"{method.upper()} {path}"
+        for path, methods in paths.items()
+        for method in methods
+    )
     if error.status_code == 404:
         return RequestError(
-            f"There is no such route. These are served: {served}.", None, "unknown_route", 404
+            f"There is no such route. These are served: {served}.",
+            None,
+            "unknown_route",
+            404,
         )
     message = f"This route does not take that method. These are served: {served}."
     return RequestError(message, None, "method_not_allowed", 405)
@@ -91,7 +109,9 @@ def add_error_handlers(app: FastAPI) -> None:
         place, message = describe(error.errors()[0])
         place = place.removeprefix("body").removeprefix(".")
         traceback.clear_frames(error.__traceback__)
-        refusal = RequestError(f"{place or 'The body'}: {message}.", place or None, "invalid_value")
+        refusal = RequestError(
+            f"{place or 'The body'}: {message}.", place or None, "invalid_value"
+        )
         return error_response(http.scope, refusal)
 
     @app.exception_handler(HTTPException)

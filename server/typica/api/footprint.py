@@ -31,14 +31,22 @@ class ReplySize(NamedTuple):
 def of_parsed_body(data: bytes, most_objects: int) -> int:
     """Its text is held twice, as it was sent and as a prompt. One emoji makes each character 4 bytes."""
     width = 1 if data.isascii() and b"\\u" not in data else 4
-    objects = min(data.count(b"{") + data.count(b"["), most_objects)  # the count includes those in strings
-    return 2 * width * len(data) + data.count(b",") * _PER_JSON_VALUE + objects * _PER_JSON_OBJECT
+    objects = min(
+        data.count(b"{") + data.count(b"["), most_objects
+    )  # the count includes those in strings
+    return (
+        2 * width * len(data)
+        + data.count(b",") * _PER_JSON_VALUE
+        + objects * _PER_JSON_OBJECT
+    )
 
 
 def of_prompts(prompts: Sequence[Prompt]) -> int:
     """Choices may share one array of tokens on its way to the engine, which copies it for each."""
     arrays = {id(prompt.tokens): prompt.tokens for prompt in prompts}
-    tokens = 2 * sum(map(len, arrays.values())) + sum(len(prompt.tokens) for prompt in prompts)
+    tokens = 2 * sum(map(len, arrays.values())) + sum(
+        len(prompt.tokens) for prompt in prompts
+    )
     return 4 * tokens + len(prompts) * PER_CHOICE
 
 
@@ -56,7 +64,11 @@ def of_reply(request: Request, cost: ReplyCost, context: int) -> ReplySize:
     runs_to_its_limit = params.ignore_eos or params.ban_eos_token
     usual = len(lengths) * max(params.min_tokens, _USUAL_REPLY_TOKENS)
     expected = longest if runs_to_its_limit else min(longest, usual)
-    has_own_limit = request.max_tokens < context  # most replies with none end long before the context
+    has_own_limit = (
+        request.max_tokens < context
+    )  # most replies with none end long before the context
     asked_for = longest if has_own_limit else expected
     prompts = sum(lengths) * per_prompt_token
-    return ReplySize(prompts + expected * cost.per_token, prompts + asked_for * cost.per_token)
+    return ReplySize(
+        prompts + expected * cost.per_token, prompts + asked_for * cost.per_token
+    )

@@ -6,8 +6,21 @@ from typing import Any
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         [
-            *("mirostat", "mirostat_mode", "eta_cutoff", "epsilon_cutoff", "eps_cutoff", "smoothing_factor"),
-            *("no_repeat_ngram_size", "penalty_alpha", "min_length", "top_logprobs", "dry_max_ngram"),
+            *(
+                "mirostat",
+                "mirostat_mode",
+                "eta_cutoff",
+                "epsilon_cutoff",
+                "eps_cutoff",
+                "smoothing_factor",
+            ),
+            *(
+                "no_repeat_ngram_size",
+                "penalty_alpha",
+                "min_length",
+                "top_logprobs",
+                "dry_max_ngram",
+            ),
             *("repetition_decay", "skew", "n_probs", "n_indent", "top_logprobs_num"),
             *("dry_max_occurrences", "dry_early_exit_match_len"),
         ],
@@ -15,56 +28,166 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     ),
     **dict.fromkeys(
         [
-            *("tfs", "tfs_z", "best_of", "num_beams", "length_penalty", "guidance_scale", "cfg_scale"),
-            *("encoder_repetition_penalty", "min_temp", "max_temp", "num_return_sequences"),
+            *(
+                "tfs",
+                "tfs_z",
+                "best_of",
+                "num_beams",
+                "length_penalty",
+                "guidance_scale",
+                "cfg_scale",
+            ),
+            *(
+                "encoder_repetition_penalty",
+                "min_temp",
+                "max_temp",
+                "num_return_sequences",
+            ),
         ],
         (1,),
     ),
     **dict.fromkeys(
         [
-            *("use_beam_search", "echo", "post_sampling_probs", "token_healing", "grammar_lazy", "dynatemp"),
-            *("return_token_ids", "return_tokens", "return_tokens_as_token_ids", "return_logprob"),
-            *("return_hidden_states", "return_routed_experts", "enable_deepconf", "auto_max_new_tokens"),
-            *("render_special", "grammar_retain_state", "replace_instruct_placeholders", "singleline"),
-            *("frmtadsnsp", "frmtrmblln", "frmtrmspch", "frmttriminc", "continue_", "thinking_forced_open"),
+            *(
+                "use_beam_search",
+                "echo",
+                "post_sampling_probs",
+                "token_healing",
+                "grammar_lazy",
+                "dynatemp",
+            ),
+            *(
+                "return_token_ids",
+                "return_tokens",
+                "return_tokens_as_token_ids",
+                "return_logprob",
+            ),
+            *(
+                "return_hidden_states",
+                "return_routed_experts",
+                "enable_deepconf",
+                "auto_max_new_tokens",
+            ),
+            *(
+                "render_special",
+                "grammar_retain_state",
+                "replace_instruct_placeholders",
+                "singleline",
+            ),
+            *(
+                "frmtadsnsp",
+                "frmtrmblln",
+                "frmtrmspch",
+                "frmttriminc",
+                "continue_",
+                "thinking_forced_open",
+            ),
             *("enable_thinking", "add_special_tokens", "raw"),
         ],
         (False,),
     ),
     **dict.fromkeys(
-        ["do_sample", "think", "trim_stop", "separate_reasoning", "stream_reasoning", "parse_tool_calls"],
+        [
+            "do_sample",
+            "think",
+            "trim_stop",
+            "separate_reasoning",
+            "stream_reasoning",
+            "parse_tool_calls",
+        ],
         (True,),
     ),
     **dict.fromkeys(
         [
-            *("suffix", "negative_prompt", "chat_template", "format", "template", "system", "memory"),
-            *("stop_regex", "structural_tag", "guided_whitespace_pattern", "custom_logit_processor"),
-            *("lora_path", "prompt_embeds", "input_prefix", "input_suffix", "response_prefix", "preset"),
-            *("prompt_template", "instruction_template", "instruction_template_str", "chat_template_str"),
+            *(
+                "suffix",
+                "negative_prompt",
+                "chat_template",
+                "format",
+                "template",
+                "system",
+                "memory",
+            ),
+            *(
+                "stop_regex",
+                "structural_tag",
+                "guided_whitespace_pattern",
+                "custom_logit_processor",
+            ),
+            *(
+                "lora_path",
+                "prompt_embeds",
+                "input_prefix",
+                "input_suffix",
+                "response_prefix",
+                "preset",
+            ),
+            *(
+                "prompt_template",
+                "instruction_template",
+                "instruction_template_str",
+                "chat_template_str",
+            ),
             *("chat_instruct_command", "character", "context", "greeting", "user_bio"),
         ],
         ("", [], {}),
     ),
     **dict.fromkeys(
         [
-            *("sampler_priority", "sampler_order", "samplers", "bad_words", "allowed_token_ids"),
-            *("allowed_tokens", "banned_tokens", "token_ban_ranges", "functions", "tools", "documents"),
-            *("logits_processors", "logprob_token_ids", "lora", "grammar_triggers", "response_fields"),
+            *(
+                "sampler_priority",
+                "sampler_order",
+                "samplers",
+                "bad_words",
+                "allowed_token_ids",
+            ),
+            *(
+                "allowed_tokens",
+                "banned_tokens",
+                "token_ban_ranges",
+                "functions",
+                "tools",
+                "documents",
+            ),
+            *(
+                "logits_processors",
+                "logprob_token_ids",
+                "lora",
+                "grammar_triggers",
+                "response_fields",
+            ),
             *("images", "image_data", "transforms", "plugins"),
         ],
         ([], "", {}),
     ),
     **dict.fromkeys(
         [
-            *("json_schema", "structured_outputs", "audio", "web_search_options", "options", "vllm_xargs"),
-            *("repetition_detection", "custom_params", "kv_transfer_params", "chat_template_kwargs"),
+            *(
+                "json_schema",
+                "structured_outputs",
+                "audio",
+                "web_search_options",
+                "options",
+                "vllm_xargs",
+            ),
+            *(
+                "repetition_detection",
+                "custom_params",
+                "kv_transfer_params",
+                "chat_template_kwargs",
+            ),
         ],
         ({}, "", []),
     ),
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens"], (None, "", [], {})),
     **dict.fromkeys(
         [
-            *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "max_thinking_tokens"),
+            *(
+                "thinking_budget",
+                "thinking_token_budget",
+                "thinking_budget_tokens",
+                "max_thinking_tokens",
+            ),
             *("reasoning_budget", "reasoning_budget_tokens"),
         ],
         (-1,),
@@ -91,7 +214,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 IGNORED = frozenset(
     {
         *("mirostat_tau", "mirostat_eta", "smoothing_curve", "adaptive_decay"),
-        *("spaces_between_special_tokens", "early_stopping", "include_reasoning", "max_tokens_second"),
+        *(
+            "spaces_between_special_tokens",
+            "early_stopping",
+            "include_reasoning",
+            "max_tokens_second",
+        ),
         *("truncation_length", "api_type", "api_server", "user", "dynatemp_mode"),
     }
 )
@@ -108,7 +236,10 @@ def is_off(name: str, fields: dict[str, Any]) -> bool:
         case "best_of":
             return value == fields.get("n")
         case "n_predict" | "num_predict":
-            return value in (fields.get("max_tokens"), fields.get("max_completion_tokens"))
+            return value in (
+                fields.get("max_tokens"),
+                fields.get("max_completion_tokens"),
+            )
         case "n_probs":
             return value == fields.get("top_logprobs", fields.get("logprobs"))
         case "do_sample":
@@ -118,7 +249,9 @@ def is_off(name: str, fields: dict[str, Any]) -> bool:
         case "dry_max_occurrences" | "dry_early_exit_match_len":
             return not fields.get("dry_multiplier")
         case "dynatemp":
-            return bool(fields.get("dynamic_temperature") or fields.get("dynatemp_range"))
+            return bool(
+                fields.get("dynamic_temperature") or fields.get("dynatemp_range")
+            )
         case "min_temp" | "max_temp":
             is_switched_off = fields.get("dynatemp") is False
             return is_switched_off or fields.get("min_temp") == fields.get("max_temp")

@@ -14,19 +14,21 @@ from typica.api.body import JsonRoute
 from typica.api.completions import OnePrompt, encode_prompt
 from typica.api.exchange import Exchange
 from typica.api.footprint import ReplyCost
-from typica.api.policy import RequestBody
 from typica.api.schemas import SeededBody
 from typica.api.service import Service, at_most, service_of
+from typica.api.unsupported_fields import RequestBody
 from typica.engine.messages import Event, Prompt, PromptScored, Token
 from typica.errors import RequestError
 from typica.lab.candidates import Candidates, describe_candidates
 from typica.lab.summary import Summary, summarise
-from typica.sampling.params import SamplingParams, also
-from typica.sampling.scores import Score, Wanted
+from typica.sampling.logprobs import LogprobOptions, Score
+from typica.sampling.params import SamplingParams, aliases
 from typica.text.prompts import TooManyTokens
 
 _PLAYGROUND = Path(typica.lab.__file__).parent / "playground"
-_PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
+_PAGE_POLICY = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+}
 _ANALYSIS_COST = ReplyCost(per_token=1280)
 _BYTES_PER_CANDIDATE = 16
 
@@ -54,7 +56,7 @@ class Analysis(BaseModel):
 class CandidatesBody(SeededBody, SamplingParams):
     prompt: OnePrompt
     """Text or token ids."""
-    add_bos_token: bool = Field(True, **also("add_bos_token", "add_special_tokens"))
+    add_bos_token: bool = Field(True, **aliases("add_bos_token", "add_special_tokens"))
     """Start a text prompt with BOS, if the tokenizer or the chat template does so."""
 
 
@@ -82,7 +84,7 @@ async def analyze(body: AnalyzeBody, http: Request) -> Analysis:
         prompts=windows,
         params=SamplingParams(),
         max_tokens=0,
-        prompt_scores=Wanted(),
+        prompt_scores=LogprobOptions(),
     ) as exchange:
         await exchange.consume(note)
     return await run_in_threadpool(
@@ -91,12 +93,17 @@ async def analyze(body: AnalyzeBody, http: Request) -> Analysis:
 
 
 def _tokens_to_analyze(text: str, service: Service) -> "array[int]":
-    with at_most(limit := service.settings.max_analyze_tokens, "text", "--max-analyze-tokens"):
+    with at_most(
+        limit := service.settings.max_analyze_tokens, "text", "--max-analyze-tokens"
+    ):
         encoded = service.encoder.encode(text, limit, add_special_tokens=True)
         tokens = service.encoder.segment(encoded, limit, dropout=0, seed=0)
     service.check_ids(tokens, "text")
     if len(tokens) < 2:
-        raise RequestError("The text is too short: the first token has no score, so it takes two.", "text")
+        raise RequestError(
+            "The text is too short: the first token has no score, so it takes two.",
+            "text",
+        )
     return tokens
 
 
@@ -116,27 +123,45 @@ def _analysis(tokens: "array[int]", scores: list[Score], service: Service) -> An
         for token, score in zip(tokens, scores, strict=True)
     ]
     summary = summarise(
-        tokens, [entry.surprisal for entry in entries], [entry.deviation for entry in entries]
+        tokens,
+        [entry.surprisal for entry in entries],
+        [entry.deviation for entry in entries],
     )
     return Analysis(tokens=entries, summary=summary)
 
 
-@router.post("/v1/candidates", summary="The next token's candidates, and which the samplers keep")
+@router.post(
+    "/v1/candidates", summary="The next token's candidates, and which the samplers keep"
+)
 async def candidates(body: CandidatesBody, http: Request) -> Candidates:
     service = service_of(http)
     # One token is looked at: it must not be taken back for starting a banned phrase.
-    params = service.sampling(body.model, body).model_copy(update={"banned_strings": []})
+    params = service.sampling(body.model, body).model_copy(
+        update={"banned_strings": []}
+    )
     seed, events = body.chosen_seed(), list[Event]()
     with service.within_context("prompt"):
-        encoded = await run_in_threadpool(encode_prompt, service, body.prompt, body.add_bos_token)
-        prompts = await run_in_threadpool(service.choices_of, encoded, 1, params.bpe_dropout, seed)
+        encoded = await run_in_threadpool(
+            encode_prompt, service, body.prompt, body.add_bos_token
+        )
+        prompts = await run_in_threadpool(
+            service.choices_of, encoded, 1, params.bpe_dropout, seed
+        )
         if len(prompts[0].tokens) == service.limits.context:  # no room for a next token
             raise TooManyTokens(service.limits.context)
-    wanted = Wanted(kept=True, distribution=True)
+    wanted = LogprobOptions(kept=True, distribution=True)
     cost = ReplyCost(per_token=service.limits.vocab_size * _BYTES_PER_CANDIDATE)
     with Exchange(
-        http, body.cache_salt, cost, prompts=prompts, params=params, max_tokens=1, scores=wanted
+        http,
+        body.cache_salt,
+        cost,
+        prompts=prompts,
+        params=params,
+        max_tokens=1,
+        scores=wanted,
     ) as exchange:
         await exchange.consume(events.append)
     assert isinstance(events[0], Token) and events[0].score
-    return await run_in_threadpool(describe_candidates, events[0].score, service.vocabulary.text_of)
+    return await run_in_threadpool(
+        describe_candidates, events[0].score, service.vocabulary.text_of
+    )

@@ -29,7 +29,9 @@ class ClientMemory:
         self.limit = limit
         self.accounts: set[Account] = set()
         self.charged = 0  # the sum of the accounts' sizes
-        self._unsent_to_engine = unsent_to_engine  # a hung engine leaves even cancelled requests queued
+        self._unsent_to_engine = (
+            unsent_to_engine  # a hung engine leaves even cancelled requests queued
+        )
 
     @property
     def used(self) -> int:
@@ -53,7 +55,11 @@ class ClientMemory:
             return
         droppable = self._stalled()
         if is_small:  # a reply that creeps up to the bound would otherwise keep everyone out meanwhile
-            overgrown = [other for other in self.accounts if other.excess > small and other not in droppable]
+            overgrown = [
+                other
+                for other in self.accounts
+                if other.excess > small and other not in droppable
+            ]
             droppable = sorted(overgrown, key=lambda other: other.excess) + droppable
         if sum(other.size for other in droppable) < lacking:
             message = f"The memory for requests is full ({_OPTION}). Try again shortly."
@@ -67,7 +73,11 @@ class ClientMemory:
         """Drops requests until the bound holds again."""
         stalled = self._stalled()
         while self.charged > self.limit:
-            largest = stalled.pop() if stalled else max(self.accounts, key=lambda account: account.excess)
+            largest = (
+                stalled.pop()
+                if stalled
+                else max(self.accounts, key=lambda account: account.excess)
+            )
             largest.drop()
 
     def _stalled(self) -> list["Account"]:
@@ -82,7 +92,9 @@ class Account:
     def __init__(self, memory: ClientMemory, hang_up: Callable[[], None]) -> None:
         self.size = 0
         self.writing_since: float | None = None
-        self.fail: Callable[[RequestError], None] | None = None  # set while the reply is being generated
+        self.fail: Callable[[RequestError], None] | None = (
+            None  # set while the reply is being generated
+        )
         self.was_dropped = False
         self._memory = memory
         self._hang_up = hang_up
@@ -97,7 +109,10 @@ class Account:
 
     @property
     def has_stalled(self) -> bool:
-        return self.writing_since is not None and time.monotonic() - self.writing_since >= _STALL_SECONDS
+        return (
+            self.writing_since is not None
+            and time.monotonic() - self.writing_since >= _STALL_SECONDS
+        )
 
     def check_could_fit(self, size: int, advice: str, status: int = 400) -> None:
         self._memory.check_could_fit(self.size + size, advice, status)
@@ -111,7 +126,9 @@ class Account:
     def hold(self, size: int) -> None:
         """A part of the reply has been made."""
         self._reply_held += size
-        if self._reply_held <= self._reply_reserved or self.was_dropped:  # as for nearly every token
+        if (
+            self._reply_held <= self._reply_reserved or self.was_dropped
+        ):  # as for nearly every token
             return
         self._settle()
         memory = self._memory

@@ -29,8 +29,8 @@ from typica.api.schemas import GenerationBody, grammar_too_large
 from typica.api.service import service_of
 from typica.engine.messages import Event, Failed, Finished, Prompt, PromptScored, Token
 from typica.errors import RequestError
+from typica.sampling.logprobs import LogprobOptions, Score
 from typica.sampling.params import SamplingParams
-from typica.sampling.scores import Score, Wanted
 from typica.text.parsing import Thinking
 from typica.text.vocabulary import Vocabulary
 
@@ -78,7 +78,9 @@ class Plan:
     chunk_object: str
 
 
-async def make_plan(http: Request, body: GenerationBody, planner: Callable[[], Plan]) -> Plan:
+async def make_plan(
+    http: Request, body: GenerationBody, planner: Callable[[], Plan]
+) -> Plan:
     """Runs `planner` in a thread. With dropout even a small body can make many long prompts."""
     preset = service_of(http).preset_of(body.model)
     has_dropout = body.bpe_dropout or (preset and preset.bpe_dropout)
@@ -107,15 +109,21 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
         hidden_ids=plan.hidden_ids,
         thinking=plan.thinking,
         grammar=plan.grammar,
-        scores=Wanted(plan.alternatives or 0, kept=body.trace) if wants_scores else None,
-        prompt_scores=Wanted(plan.alternatives or 0) if plan.scores_prompt else None,
+        scores=LogprobOptions(plan.alternatives or 0, kept=body.trace)
+        if wants_scores
+        else None,
+        prompt_scores=LogprobOptions(plan.alternatives or 0)
+        if plan.scores_prompt
+        else None,
     )
     with ExitStack() as cleanup:
         cleanup.enter_context(exchange)
         speaker = _Speaker(exchange, body, plan, service.name, service.vocabulary)
         if not body.stream:
             return Response(await speaker.whole(), media_type="application/json")
-        if plan.grammar:  # one that does not compile must be a 400, not an event in a 200
+        if (
+            plan.grammar
+        ):  # one that does not compile must be a 400, not an event in a 200
             await exchange.started()
         return _EventStream(speaker.events(http.scope), cleanup.pop_all())
 
@@ -123,7 +131,10 @@ async def reply(http: Request, body: GenerationBody, plan: Plan) -> Response:
 def _cost_of(body: GenerationBody, plan: Plan) -> ReplyCost:
     per_token = footprint.PER_QUEUED_TOKEN if body.stream else footprint.PER_KEPT_TOKEN
     if plan.alternatives is not None:
-        per_token += footprint.PER_SCORE + (plan.alternatives + 1) * plan.writers[0].bytes_per_logprob
+        per_token += (
+            footprint.PER_SCORE
+            + (plan.alternatives + 1) * plan.writers[0].bytes_per_logprob
+        )
     if body.trace:
         per_token += footprint.PER_TRACE
     return ReplyCost(per_token, is_streamed=body.stream, echoes=plan.echoes)
@@ -143,11 +154,23 @@ class _EventStream(EventSourceResponse):
 
 class _Speaker:
     def __init__(
-        self, exchange: Exchange, body: GenerationBody, plan: Plan, model: str, vocabulary: Vocabulary
+        self,
+        exchange: Exchange,
+        body: GenerationBody,
+        plan: Plan,
+        model: str,
+        vocabulary: Vocabulary,
     ) -> None:
-        self._exchange, self._body, self._plan, self._vocabulary = exchange, body, plan, vocabulary
+        self._exchange, self._body, self._plan, self._vocabulary = (
+            exchange,
+            body,
+            plan,
+            vocabulary,
+        )
         # The prompt's scores so far, of each choice that has not begun.
-        self._unopened: dict[int, list[Score]] = {index: [] for index in range(len(plan.writers))}
+        self._unopened: dict[int, list[Score]] = {
+            index: [] for index in range(len(plan.writers))
+        }
         self._tokens_in_write = 0
         self._head = {
             "id": f"{plan.id_prefix}-{secrets.token_hex(12)}",
@@ -156,7 +179,9 @@ class _Speaker:
             "model": body.model or model,
         }
         self._settings = (
-            {"sampling": plan.params.model_dump() | {"seed": plan.prompts[0].seed}} if body.trace else {}
+            {"sampling": plan.params.model_dump() | {"seed": plan.prompts[0].seed}}
+            if body.trace
+            else {}
         )
 
     async def whole(self) -> bytes:
@@ -169,12 +194,16 @@ class _Speaker:
                 _accumulate(sums[delta["index"]], delta)
             if isinstance(event, Finished):
                 total = _joined(sums.pop(event.sequence))
-                choices[event.sequence] = to_json(self._plan.writers[event.sequence].whole(total))
+                choices[event.sequence] = to_json(
+                    self._plan.writers[event.sequence].whole(total)
+                )
 
         try:
             await self._exchange.consume(add)
             before = to_json(self._head).removesuffix(b"}") + b',"choices":['
-            after = b"]," + to_json({"usage": self._exchange.usage} | self._settings).removeprefix(b"{")
+            after = b"]," + to_json(
+                {"usage": self._exchange.usage} | self._settings
+            ).removeprefix(b"{")
             choices[0] = before + choices[0]
             choices[-1] += after
             return b",".join(choices)
@@ -193,11 +222,17 @@ class _Speaker:
         except RequestError as error:
             self._unopened.clear()
             note_refusal(scope, error)
-            yield b"data: %b\n\n" % to_json(error_body(error))  # and no [DONE]: the reply is not complete
+            yield b"data: %b\n\n" % to_json(
+                error_body(error)
+            )  # and no [DONE]: the reply is not complete
             return
         finally:
             self._unopened.clear()
-        usage = self._event([], with_usage=True) if self._body.stream_options.include_usage else b""
+        usage = (
+            self._event([], with_usage=True)
+            if self._body.stream_options.include_usage
+            else b""
+        )
         yield usage + b"data: [DONE]\n\n"
 
     def _next_write(self, events: Iterator[Event]) -> bytes:
@@ -230,11 +265,17 @@ class _Speaker:
         if isinstance(event, PromptScored):
             self._unopened[index] += event.scores
             return []
-        if index in self._unopened and (opening := writer.opening(self._unopened.pop(index))):
+        if index in self._unopened and (
+            opening := writer.opening(self._unopened.pop(index))
+        ):
             deltas.append(opening)
-        deltas.append(writer.token(event) if isinstance(event, Token) else writer.closing(event))
+        deltas.append(
+            writer.token(event) if isinstance(event, Token) else writer.closing(event)
+        )
         if self._body.trace:
-            deltas[-1]["trace"] = [self._trace(event)] if isinstance(event, Token) else []
+            deltas[-1]["trace"] = (
+                [self._trace(event)] if isinstance(event, Token) else []
+            )
         common = {
             "index": index,
             "logprobs": None,
@@ -247,7 +288,12 @@ class _Speaker:
         assert event.score and event.score.kept
         kept = event.score.kept
         token = {"id": event.id, "token": self._vocabulary.text_of(event.id)}
-        return {**token, **event.score.surprise(), "kept": kept.tokens, "kept_mass": kept.mass}
+        return {
+            **token,
+            **event.score.surprise(),
+            "kept": kept.tokens,
+            "kept_mass": kept.mass,
+        }
 
 
 class _Pieces(list[str]):

@@ -34,15 +34,22 @@ class RequestLog:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", request_id.encode()),
+                ]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            logger.error("Request id=%s failed: %s", request_id, _without_message(error))
+            logger.error(
+                "Request id=%s failed: %s", request_id, _without_message(error)
+            )
             if not status:  # otherwise uvicorn cuts the connection, so that the reply cannot pass for whole
-                failure = RequestError("The server failed on this request; its log says why.", status=500)
+                failure = RequestError(
+                    "The server failed on this request; its log says why.", status=500
+                )
                 await error_response(scope, failure)(scope, receive, send_with_id)
         finally:
             route = getattr(scope.get("route"), "path", "-")
@@ -50,7 +57,9 @@ class RequestLog:
             if route not in _POLLED or status != 200:
                 milliseconds = (time.monotonic() - state["arrival"]) * 1000
                 line = f"{scope['method']} {route} {status} {milliseconds:.0f}ms id={request_id}"
-                logger.info("%s%s%s", line, state.get("refusal", ""), state.get("outcome", ""))
+                logger.info(
+                    "%s%s%s", line, state.get("refusal", ""), state.get("outcome", "")
+                )
 
 
 def _without_message(error: BaseException) -> str:

@@ -7,10 +7,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from typica.api.policy import Lenient, RequestBody
+from typica import grammars
+from typica.api.unsupported_fields import Lenient, RequestBody
 from typica.errors import RequestError
-from typica.sampling.params import SamplingParams, Strings, TokenIds, also, from_json_text
-from typica.text import grammars
+from typica.sampling.params import (
+    SamplingParams,
+    Strings,
+    TokenIds,
+    aliases,
+    from_json_text,
+)
 
 MAX_LOGPROBS = 20
 _OVERRIDE_REPEAT_LAST_N = ("repetition_penalty_range", "rep_pen_range")
@@ -21,7 +27,9 @@ Schema = dict[str, Any]
 
 
 def grammar_too_large(limit: int) -> RequestError:
-    message = f"The schema or grammar is over the limit of {limit} bytes (--max-grammar-kb)."
+    message = (
+        f"The schema or grammar is over the limit of {limit} bytes (--max-grammar-kb)."
+    )
     return RequestError(message, code="grammar_too_large")
 
 
@@ -46,7 +54,7 @@ class ResponseFormat(Lenient):
 
 
 class SeededBody(RequestBody):
-    seed: Seed | None = Field(None, **also("seed", "sampler_seed", "random_seed"))
+    seed: Seed | None = Field(None, **aliases("seed", "sampler_seed", "random_seed"))
     """Makes the draws and the dropout repeatable. -1 means a fresh one. Each choice reports its own."""
 
     def chosen_seed(self) -> int:
@@ -56,15 +64,22 @@ class SeededBody(RequestBody):
 
 
 class GenerationBody(SeededBody, SamplingParams):
-    n: int = Field(1, ge=1, le=128, **also("n", "n_cmpl"))
+    n: int = Field(1, ge=1, le=128, **aliases("n", "n_cmpl"))
     """How many replies to draw for each prompt."""
     stop: Annotated[
-        Strings, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | Strings)
-    ] = Field([], **also("stop", "stopping_strings", "stop_sequence", "stop_sequences"))
+        Strings,
+        BeforeValidator(
+            lambda stop: [stop] if isinstance(stop, str) else stop, str | Strings
+        ),
+    ] = Field(
+        [], **aliases("stop", "stopping_strings", "stop_sequence", "stop_sequences")
+    )
     """A string, or several, at which the reply ends."""
     stop_token_ids: TokenIds = []
     """Token ids at which the reply ends."""
-    include_stop_str_in_output: bool = Field(False, **also("include_stop_str_in_output", "no_stop_trim"))
+    include_stop_str_in_output: bool = Field(
+        False, **aliases("include_stop_str_in_output", "no_stop_trim")
+    )
     """Keep the stop string in the reply."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the reply's text."""
@@ -78,14 +93,17 @@ class GenerationBody(SeededBody, SamplingParams):
     response_format: ResponseFormat = ResponseFormat(type="text")
     """Hold the reply to JSON: `json_object`, or `json_schema` with a schema."""
     guided_json: Annotated[
-        Schema | None, BeforeValidator(lambda s: from_json_text(s or None), Schema | str | None)
+        Schema | None,
+        BeforeValidator(lambda s: from_json_text(s or None), Schema | str | None),
     ] = None
     """Hold the reply to this JSON Schema."""
-    guided_regex: str = Field("", **also("guided_regex", "regex", "regex_pattern"))
+    guided_regex: str = Field("", **aliases("guided_regex", "regex", "regex_pattern"))
     """Hold the reply to this regular expression."""
     guided_choice: Strings = []
     """Hold the reply to one of these strings."""
-    guided_grammar: str = Field("", **also("guided_grammar", "grammar_string", "grammar", "ebnf"))
+    guided_grammar: str = Field(
+        "", **aliases("guided_grammar", "grammar_string", "grammar", "ebnf")
+    )
     """Hold the reply to this grammar, in GBNF or Lark."""
 
     @model_validator(mode="before")
@@ -96,24 +114,32 @@ class GenerationBody(SeededBody, SamplingParams):
             return fields
         if any(fields.get(name) is not None for name in _OVERRIDE_REPEAT_LAST_N):
             return fields
-        return {name: value for name, value in fields.items() if name != "repeat_penalty"}
+        return {
+            name: value for name, value in fields.items() if name != "repeat_penalty"
+        }
 
     def answer_rules(self, max_size: int) -> grammars.Rules | None:
         """The one format that the request asks for, if any."""
         wanted = self.response_format
-        given = [name for name in _GUIDED if getattr(self, name)] + ["response_format"] * (
-            wanted.type != "text"
-        )
+        given = [name for name in _GUIDED if getattr(self, name)] + [
+            "response_format"
+        ] * (wanted.type != "text")
         if len(given) > 1:
-            raise RequestError(f"`{given[0]}` and `{given[1]}` cannot both apply: send one.", given[1])
+            raise RequestError(
+                f"`{given[0]}` and `{given[1]}` cannot both apply: send one.", given[1]
+            )
         schema = wanted.json_schema.schema_ if wanted.json_schema else self.guided_json
-        if max(len(self.guided_grammar), len(to_json(schema))) > max_size:  # before it is converted
+        if (
+            max(len(self.guided_grammar), len(to_json(schema))) > max_size
+        ):  # before it is converted
             raise grammar_too_large(max_size)
         if wanted.type == "json_object":
             return grammars.json_rules({"type": "object"})
         if wanted.type == "json_schema":
             if wanted.json_schema is None:
-                raise RequestError("response_format.json_schema is missing.", "response_format")
+                raise RequestError(
+                    "response_format.json_schema is missing.", "response_format"
+                )
             return grammars.json_rules(wanted.json_schema.schema_)
         return _GUIDED[given[0]](getattr(self, given[0])) if given else None
 

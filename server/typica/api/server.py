@@ -33,7 +33,9 @@ _KEEP_ALIVE_SECONDS = 95
 _M_ARENA_MAX = -8
 
 
-def run_server(settings: Settings, listener: socket.socket, link: socket.socket) -> None:
+def run_server(
+    settings: Settings, listener: socket.socket, link: socket.socket
+) -> None:
     configure_logging()
     _share_one_heap()
     presets = load_presets(settings.presets)
@@ -55,7 +57,9 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(
             create_app(service),
-            http=partial(BoundedConnection, patience=service.settings.client_timeout_seconds),  # type: ignore[arg-type]
+            http=partial(
+                BoundedConnection, patience=service.settings.client_timeout_seconds
+            ),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -67,7 +71,9 @@ class _Server(uvicorn.Server):
         self._service = service
         AppStatus.disable_automatic_graceful_drain()  # which would cut streams as if they had ended
 
-    async def serve_until_stopped(self, listener: socket.socket, link: socket.socket) -> None:
+    async def serve_until_stopped(
+        self, listener: socket.socket, link: socket.socket
+    ) -> None:
         service, self._loop = self._service, asyncio.get_running_loop()
         service.engine.on_death = self._give_up
         await service.engine.connect(link)
@@ -78,7 +84,9 @@ class _Server(uvicorn.Server):
         gc.freeze()  # or each full collection would walk all of transformers, and stall every stream
         await self.serve([listener])
         if service.engine.is_dead:
-            raise TypicaError("The engine stopped. If no error stands above, the system ran out of memory.")
+            raise TypicaError(
+                "The engine stopped. If no error stands above, the system ran out of memory."
+            )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """Signals are handled by now, so whoever waits for this line may send one."""
@@ -86,7 +94,12 @@ class _Server(uvicorn.Server):
         host, port = self.servers[0].sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         service = self._service
-        logger.info("Serving %s with a context of %d tokens at %s", service.name, service.limits.context, url)
+        logger.info(
+            "Serving %s with a context of %d tokens at %s",
+            service.name,
+            service.limits.context,
+            url,
+        )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self._on_signal, sig)
@@ -101,11 +114,15 @@ class _Server(uvicorn.Server):
     def _drain(self) -> None:
         """uvicorn stops listening, and waits for the open requests."""
         seconds = self._service.settings.drain_seconds
-        logger.info("Stopping once the open requests are done, in %g s at most", seconds)
+        logger.info(
+            "Stopping once the open requests are done, in %g s at most", seconds
+        )
         self._service.is_draining = self.should_exit = True
         self._loop.call_later(seconds, self._give_up)
 
     def _give_up(self) -> None:
         self._service.is_draining = self.should_exit = True
-        self._service.engine.fail_all("The server shut down before the reply was complete.")
+        self._service.engine.fail_all(
+            "The server shut down before the reply was complete."
+        )
         self._loop.call_later(_FAREWELL_SECONDS, setattr, self, "force_exit", True)

@@ -39,21 +39,23 @@ class Service:
             try:
                 self._check_sampling(preset)
             except RequestError as error:
-                raise TypicaError(f"{settings.presets}, preset {name!r}: {error}") from None
+                raise TypicaError(
+                    f"{settings.presets}, preset {name!r}: {error}"
+                ) from None
         self.vocabulary = Vocabulary(tokenizer)
         self.encoder = PromptEncoder(tokenizer, chat_template)
         self.chat = ChatTemplate(tokenizer, self.encoder, chat_template)
         self.engine = EngineClient(settings.max_unread_tokens)
-        self.memory = ClientMemory(int(settings.max_client_memory_mb * 2**20), self.engine.unsent_bytes)
+        self.memory = ClientMemory(
+            int(settings.max_client_memory_mb * 2**20), self.engine.unsent_bytes
+        )
         self.metrics = Metrics(self.engine, limits, self.memory)
         self.is_draining = False
         self.started = int(time.time())
 
     def preset_of(self, model: str) -> SamplingParams | None:
         if model and model not in self.models:
-            message = (
-                f"The model `{model[:200]}` is not served here. Choose one of: {', '.join(self.models)}."
-            )
+            message = f"The model `{model[:200]}` is not served here. Choose one of: {', '.join(self.models)}."
             raise RequestError(message, "model", "model_not_found", 404)
         return self.models.get(model)
 
@@ -74,14 +76,18 @@ class Service:
     def check_choices(self, count: int) -> None:
         if count > (limit := self.settings.max_choices):
             raise RequestError(
-                f"Prompts × n is {count}, and the limit is {limit} (--max-choices).", "n", "limit_exceeded"
+                f"Prompts × n is {count}, and the limit is {limit} (--max-choices).",
+                "n",
+                "limit_exceeded",
             )
 
     def check_phrases(self, phrases: Sequence[str], field: str) -> None:
         most, longest = self.settings.max_phrases, self.settings.max_phrase_length
         if len(phrases) > most:
             raise RequestError(
-                f"{field} has more than {most} strings (--max-phrases).", field, "limit_exceeded"
+                f"{field} has more than {most} strings (--max-phrases).",
+                field,
+                "limit_exceeded",
             )
         if any(len(phrase) > longest for phrase in phrases):
             raise RequestError(
@@ -90,19 +96,25 @@ class Service:
                 "limit_exceeded",
             )
 
-    def choices_of(self, prompt: Encoded, n: int, dropout: float, seed: int) -> list[messages.Prompt]:
+    def choices_of(
+        self, prompt: Encoded, n: int, dropout: float, seed: int
+    ) -> list[messages.Prompt]:
         """What is run for each of `n` replies. Without dropout they share one list of tokens."""
         if not prompt.ids:
             if self.tokenizer.bos_token_id is None:
                 raise RequestError(
-                    "The prompt is empty, and this model has no BOS token to start from.", "prompt"
+                    "The prompt is empty, and this model has no BOS token to start from.",
+                    "prompt",
                 )
             prompt = Encoded([self.tokenizer.bos_token_id], [None])
         self.check_ids(prompt.ids, "prompt")
         segment = partial(self.encoder.segment, prompt, self.limits.context, dropout)
         seeds = [_seed_of_choice(seed, choice) for choice in range(n)]
         segmentations = list(map(segment, seeds)) if dropout else [segment(seed)] * n
-        return [messages.Prompt(segmentations[choice], seeds[choice], choice) for choice in range(n)]
+        return [
+            messages.Prompt(segmentations[choice], seeds[choice], choice)
+            for choice in range(n)
+        ]
 
     @contextmanager
     def within_context(self, field: str) -> Iterator[None]:
@@ -146,5 +158,7 @@ def at_most(limit: int, field: str, option: str) -> Iterator[None]:
         yield
     except TooManyTokens as error:
         raise RequestError(
-            f"`{field}` has {error.size}, and the limit is {limit} ({option}).", field, "limit_exceeded"
+            f"`{field}` has {error.size}, and the limit is {limit} ({option}).",
+            field,
+            "limit_exceeded",
         ) from None

@@ -38,17 +38,24 @@ def _card(service: Service, name: str) -> dict[str, Any]:
 @router.get("/health", summary="Whether the engine works")
 async def health(http: Request) -> dict[str, str]:
     if not service_of(http).engine.is_healthy:
-        raise RequestError("The engine has stopped or hangs.", code="engine_unhealthy", status=503)
+        raise RequestError(
+            "The engine has stopped or hangs.", code="engine_unhealthy", status=503
+        )
     return {"status": "ok"}
 
 
 @router.get("/ready", summary="Whether new requests are taken")
 async def ready(http: Request) -> dict[str, str]:
     if service_of(http).is_draining:
-        raise RequestError("The server is shutting down.", code="shutting_down", status=503)
+        raise RequestError(
+            "The server is shutting down.", code="shutting_down", status=503
+        )
     return await health(http)
 
 
 @router.get("/metrics", summary="Metrics for Prometheus")
 async def metrics(http: Request) -> Response:
-    return Response(generate_latest(service_of(http).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(
+        generate_latest(service_of(http).metrics.registry),
+        media_type=CONTENT_TYPE_LATEST,
+    )

@@ -10,7 +10,10 @@ from typica.errors import RequestError
 from typica.text.parsing import Thinking
 
 _THINK = Thinking("<think>", "</think>")
-_VARIABLES = ("enable_thinking", "thinking")  # Qwen's templates read the first, and DeepSeek's the second
+_VARIABLES = (
+    "enable_thinking",
+    "thinking",
+)  # Qwen's templates read the first, and DeepSeek's the second
 
 
 class _Switch(NamedTuple):
@@ -43,8 +46,14 @@ def thinking_bans(body: ChatBody, prompt: str, service: Service) -> list[int]:
     if switch.is_on or not thinks:
         return []
     added_ids = service.vocabulary.added_ids
-    if tags is None or tags.open not in added_ids or prompt.rstrip().endswith(tags.open):
-        raise _refusal(switch, "this model's chat template cannot switch its thinking off")
+    if (
+        tags is None
+        or tags.open not in added_ids
+        or prompt.rstrip().endswith(tags.open)
+    ):
+        raise _refusal(
+            switch, "this model's chat template cannot switch its thinking off"
+        )
     return [added_ids[tags.open]]
 
 
@@ -53,7 +62,10 @@ def thinking_tags(service: Service) -> Thinking | None:
     field = _thinking_field(service)
     if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
         return Thinking(field["open"].strip(), field["close"].strip())
-    if _THINK.close in service.chat.source or _THINK.close in service.vocabulary.added_ids:
+    if (
+        _THINK.close in service.chat.source
+        or _THINK.close in service.vocabulary.added_ids
+    ):
         return _THINK
     return None
 
@@ -64,10 +76,15 @@ def _switch_of(body: ChatBody) -> _Switch | None:
         return None
     if body.enable_thinking is not None:
         return _Switch("enable_thinking", body.enable_thinking)
-    for field, reasoning in [("thinking", body.thinking), ("reasoning", body.reasoning)]:
+    for field, reasoning in [
+        ("thinking", body.thinking),
+        ("reasoning", body.reasoning),
+    ]:
         if reasoning and reasoning.switch is not None:
             return _Switch(field, reasoning.switch)
-    return _Switch("reasoning_effort", False) if body.reasoning_effort == "none" else None
+    return (
+        _Switch("reasoning_effort", False) if body.reasoning_effort == "none" else None
+    )
 
 
 @cache

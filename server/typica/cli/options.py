@@ -13,7 +13,9 @@ from typica.settings import Settings
 
 
 def signature_for(names: Iterable[str]) -> inspect.Signature:
-    return inspect.Signature([_parameter(name, Settings.model_fields[name]) for name in names])
+    return inspect.Signature(
+        [_parameter(name, Settings.model_fields[name]) for name in names]
+    )
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
@@ -24,7 +26,9 @@ def read_settings(options: dict[str, Any]) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         option = "MODEL" if name == "model" else _flag(name)
-        raise TypicaError(f"{option} (TYPICA_{name.upper()}): {problem['msg']}.") from None
+        raise TypicaError(
+            f"{option} (TYPICA_{name.upper()}): {problem['msg']}."
+        ) from None
 
 
 def _flag(name: str) -> str:
@@ -34,13 +38,22 @@ def _flag(name: str) -> str:
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Typer only collects what was typed; `Settings` adds the variables and the defaults, and validates."""
     description = " ".join(str(field.description).split())
-    shown = False if field.default in (None, [], False) or field.is_required() else str(field.default)
+    shown = (
+        False
+        if field.default in (None, [], False) or field.is_required()
+        else str(field.default)
+    )
     if name == "model":
         info = typer.Argument(help=description, metavar="MODEL", show_default=False)
     else:
         negation = f"/{_flag('no_' + name)}" if field.default is True else ""
-        info = typer.Option(_flag(name) + negation, help=description, show_default=shown)
+        info = typer.Option(
+            _flag(name) + negation, help=description, show_default=shown
+        )
     kind: Any = field.annotation
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, info],
     )

@@ -24,14 +24,18 @@ def serve(**options: Any) -> None:
     with _bind(settings) as listener, engine_process(settings) as link:
         typer.echo(f"Starting {settings.model}", err=True)
         keep_torch_out()
-        from typica.api.server import run_server  # slow to import, so the engine has been started first
+        from typica.api.server import (
+            run_server,  # slow to import, so the engine has been started first
+        )
 
         run_server(settings, listener, link)
 
 
 def _bind(settings: Settings) -> socket.socket:
     """Before the model is loaded, so that a busy port is reported at once. It listens only afterwards."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    )
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((settings.host, settings.port))

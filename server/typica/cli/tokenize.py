@@ -18,12 +18,14 @@ from typica.files import copy_without_replacing, open_text
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from typica.text.dropout import BPEDropout
+    from typica.bpe_dropout.encoder import BPEDropout
 
 STANDARD_INPUT = Path("-")
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST_VOCABULARY = 256 + 1  # every byte, and END_OF_TEXT
-LARGEST_VOCABULARY = 10_000_000  # the trainer reserves memory for all of it before it reads a line
+LARGEST_VOCABULARY = (
+    10_000_000  # the trainer reserves memory for all of it before it reads a line
+)
 # A new tokenizer.json would take the place of these when the folder is loaded, or be mixed with them.
 MODEL_FILES = (
     "tokenizer.json",
@@ -50,13 +52,24 @@ class Segmentation:
 
 
 def tokenize(
-    model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face Hub, or a folder.")],
+    model: Annotated[
+        str, typer.Argument(help="A model's name on the Hugging Face Hub, or a folder.")
+    ],
     file: Annotated[
-        Path, typer.Argument(help="UTF-8 text, taken line by line.", show_default="standard input")
+        Path,
+        typer.Argument(
+            help="UTF-8 text, taken line by line.", show_default="standard input"
+        ),
     ] = STANDARD_INPUT,
-    dropout: Annotated[float, typer.Option(min=0, max=1, help="The probability of dropping a merge.")] = 0,
-    seed: Annotated[int | None, typer.Option(help="Makes the output repeatable.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="How many segmentations of each line.")] = 1,
+    dropout: Annotated[
+        float, typer.Option(min=0, max=1, help="The probability of dropping a merge.")
+    ] = 0,
+    seed: Annotated[
+        int | None, typer.Option(help="Makes the output repeatable.")
+    ] = None,
+    samples: Annotated[
+        int, typer.Option(min=1, help="How many segmentations of each line.")
+    ] = 1,
 ) -> None:
     """Split text into tokens, with or without BPE-dropout. A pipe or a file gets JSON Lines."""
     from typica.text.tokenizer import load_tokenizer
@@ -75,22 +88,38 @@ def tokenize(
                 tokens = segmenter.encode(text, dropout, seed=line_seed, sample=sample)
             else:
                 tokens = tokenizer.encode(text, verbose=False)
-            write(Segmentation(index, sample, tokens, vocabulary.texts_of(tokens), len(tokens)))
+            write(
+                Segmentation(
+                    index, sample, tokens, vocabulary.texts_of(tokens), len(tokens)
+                )
+            )
 
 
 def bpe_train(
-    files: Annotated[list[Path], typer.Argument(help="UTF-8 text to learn from; - is standard input.")],
-    vocab_size: Annotated[
-        int, typer.Option(min=SMALLEST_VOCABULARY, max=LARGEST_VOCABULARY, help="The most tokens to keep.")
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="UTF-8 text to learn from; - is standard input."),
     ],
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to save the tokenizer in.")],
+    vocab_size: Annotated[
+        int,
+        typer.Option(
+            min=SMALLEST_VOCABULARY,
+            max=LARGEST_VOCABULARY,
+            help="The most tokens to keep.",
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder to save the tokenizer in.")
+    ],
 ) -> None:
     """Learn a byte-level BPE tokenizer from text, for `typica tokenize` and transformers."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
     if taken := [name for name in MODEL_FILES if os.path.lexists(out / name)]:
-        raise TypicaError(f"{out} already holds a tokenizer or a model ({taken[0]}): choose another --out.")
+        raise TypicaError(
+            f"{out} already holds a tokenizer or a model ({taken[0]}): choose another --out."
+        )
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -104,14 +133,22 @@ def bpe_train(
 
     learned = tokenizer.get_vocab_size()
     if learned == SMALLEST_VOCABULARY < vocab_size:
-        raise TypicaError("There is nothing to learn from: the text has no word of two bytes or more.")
+        raise TypicaError(
+            "There is nothing to learn from: the text has no word of two bytes or more."
+        )
     try:
         with tempfile.TemporaryDirectory() as draft:
-            PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(draft)
+            PreTrainedTokenizerFast(
+                tokenizer_object=tokenizer, eos_token=END_OF_TEXT
+            ).save_pretrained(draft)
             copy_without_replacing(Path(draft), out)
     except OSError as error:
         raise TypicaError(f"Cannot write to {out}: {error.strerror}.") from None
-    shortfall = " The text has too few different words for more." if learned < vocab_size else ""
+    shortfall = (
+        " The text has too few different words for more."
+        if learned < vocab_size
+        else ""
+    )
     print(f"Saved a tokenizer of {learned:,} tokens in {out}.{shortfall}")
 
 
@@ -122,12 +159,14 @@ def _read_lines(file: Path) -> Iterator[str]:
 
 
 def _segmenter(tokenizer: "PreTrainedTokenizerBase") -> "BPEDropout":
-    from typica.text.dropout import BPEDropout
+    from typica.bpe_dropout.encoder import BPEDropout
 
     try:
         return BPEDropout(tokenizer)
     except ValueError as error:
-        raise TypicaError(f"{error} Leave out --dropout, or choose another model.") from None
+        raise TypicaError(
+            f"{error} Leave out --dropout, or choose another model."
+        ) from None
 
 
 def _write_json(segmentation: Segmentation) -> None:
@@ -138,10 +177,17 @@ def _show_pieces(segmentation: Segmentation) -> None:
     from rich import get_console
     from rich.text import Text
 
-    pieces = Text.assemble(("│", "dim")).join(Text(_printable(piece)) for piece in segmentation.pieces)
-    get_console().print(Text.assemble((f"{segmentation.count:4}  ", "cyan"), pieces), soft_wrap=True)
+    pieces = Text.assemble(("│", "dim")).join(
+        Text(_printable(piece)) for piece in segmentation.pieces
+    )
+    get_console().print(
+        Text.assemble((f"{segmentation.count:4}  ", "cyan"), pieces), soft_wrap=True
+    )
 
 
 def _printable(piece: str) -> str:
     """Control characters as escapes, so that the terminal shows them and does not obey them."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in piece)
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1]
+        for character in piece
+    )

@@ -19,17 +19,30 @@ class Backend:
     """The kernels, and a record of each part that has fallen back to something slower."""
 
     def __init__(
-        self, config: EngineConfig, choice: DeviceChoice, dtype: torch.dtype, max_sequences: int
+        self,
+        config: EngineConfig,
+        choice: DeviceChoice,
+        dtype: torch.dtype,
+        max_sequences: int,
     ) -> None:
-        self.fallbacks: dict[str, str] = {}  # the reason for each primitive, "graphs" or "device"
+        self.fallbacks: dict[
+            str, str
+        ] = {}  # the reason for each primitive, "graphs" or "device"
         self._wants_graphs = config.graphs
         if choice.why_no_gpu:
             self.fallbacks["device"] = choice.why_no_gpu
-            logger.warning("This host has a GPU, but the model will run on the CPU. %s", choice.why_no_gpu)
+            logger.warning(
+                "This host has a GPU, but the model will run on the CPU. %s",
+                choice.why_no_gpu,
+            )
 
         def new_kernels(*, tuned: bool, quantize: bool) -> Kernels:
             return choose_kernels(
-                choice.device, dtype, tuned=tuned, quantize=quantize, max_sequences=max_sequences
+                choice.device,
+                dtype,
+                tuned=tuned,
+                quantize=quantize,
+                max_sequences=max_sequences,
             )
 
         tuned = config.kernels == "tuned"
@@ -39,10 +52,15 @@ class Backend:
             # They lay out weights and caches in their own way, so they stand or fall together, and early.
             reason = _first_failure(new_kernels(tuned=True, quantize=False))
             if reason and quantize:
-                raise TypicaError(f"{reason} Start without --quantization, which needs those kernels.")
+                raise TypicaError(
+                    f"{reason} Start without --quantization, which needs those kernels."
+                )
         if reason:
             self.fallbacks |= dict.fromkeys([*PRIMITIVES, "graphs"], reason)
-            logger.warning("Everything will run in plain torch, which is right but slow. %s", reason)
+            logger.warning(
+                "Everything will run in plain torch, which is right but slow. %s",
+                reason,
+            )
         self.kernels = new_kernels(tuned=tuned and not reason, quantize=quantize)
 
     @property
@@ -57,10 +75,14 @@ class Backend:
             self.kernels.use_plain_form(primitive)
             self.fallbacks[primitive] = f"{failure} {_PLEASE_REPORT}"
             logger.warning(
-                "`%s` will run in plain torch, which is slower. %s", primitive, self.fallbacks[primitive]
+                "`%s` will run in plain torch, which is slower. %s",
+                primitive,
+                self.fallbacks[primitive],
             )
         if "attend" in self.fallbacks and self.replays:
-            self.give_up_graphs("The plain form of `attend` waits for the device, which no graph can.")
+            self.give_up_graphs(
+                "The plain form of `attend` waits for the device, which no graph can."
+            )
 
     def give_up_graphs(self, reason: str) -> None:
         self.fallbacks["graphs"] = reason

@@ -52,7 +52,9 @@ class Backtracker:
     def push(self, spelling: bytes) -> bool:
         """Takes the next token. Returns whether the text is known to lead nowhere."""
         self._spellings.append(spelling)
-        return bool(self._dead_ends) and b"".join(self._spellings).startswith(tuple(self._dead_ends))
+        return bool(self._dead_ends) and b"".join(self._spellings).startswith(
+            tuple(self._dead_ends)
+        )
 
     def note_progress(self, sent: int) -> None:
         """The newest token stays, and this many more tokens have been sent."""
@@ -62,7 +64,9 @@ class Backtracker:
         if not sent:
             return
         text = b"".join(self._spellings[:sent])
-        self._dead_ends = [end.removeprefix(text) for end in self._dead_ends if end.startswith(text)]
+        self._dead_ends = [
+            end.removeprefix(text) for end in self._dead_ends if end.startswith(text)
+        ]
         del self._spellings[:sent]
         for place in range(self._sent, self._sent + sent):
             self._forget(place)

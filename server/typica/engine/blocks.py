@@ -10,9 +10,13 @@ class BlockPool:
     def __init__(self, blocks: range) -> None:
         self.size = len(blocks)
         self._holders = dict.fromkeys(blocks, 0)
-        self._blank = list(reversed(blocks))  # the last to be released goes first, to touch the least memory
+        self._blank = list(
+            reversed(blocks)
+        )  # the last to be released goes first, to touch the least memory
         self.never_used = blocks
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._evictable: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 

@@ -19,7 +19,9 @@ class Unframer:
     def feed(self, data: bytes) -> Iterator[Any]:
         """The messages that `data` completes."""
         self._buffer += data
-        while len(self._buffer) >= (end := _HEADER_SIZE + int.from_bytes(self._buffer[:_HEADER_SIZE])):
+        while len(self._buffer) >= (
+            end := _HEADER_SIZE + int.from_bytes(self._buffer[:_HEADER_SIZE])
+        ):
             message = pickle.loads(self._buffer[_HEADER_SIZE:end])
             del self._buffer[:end]
             yield message

@@ -9,7 +9,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from typica.engine.channel import Unframer, frame
-from typica.engine.messages import Cancel, Event, Failed, Finished, Load, Prompt, Request
+from typica.engine.messages import (
+    Cancel,
+    Event,
+    Failed,
+    Finished,
+    Load,
+    Prompt,
+    Request,
+)
 from typica.errors import RequestError
 from typica.sampling.params import SamplingParams
 
@@ -42,7 +50,9 @@ class Submission:
         if isinstance(event, Failed):
             self._failure = _Failure(event.message, event.status)
         elif len(self._events) >= self._max_backlog:
-            self._failure = _Failure("The reply was not read as fast as it was made.", 408, "reader_too_slow")
+            self._failure = _Failure(
+                "The reply was not read as fast as it was made.", 408, "reader_too_slow"
+            )
         else:
             self._events.append(event)
             self.unfinished -= isinstance(event, Finished)
@@ -64,7 +74,11 @@ class Submission:
             self._arrival.clear()
             await self._arrival.wait()
         if self._failure is not None and not self._events:
-            raise RequestError(self._failure.message, code=self._failure.code, status=self._failure.status)
+            raise RequestError(
+                self._failure.message,
+                code=self._failure.code,
+                status=self._failure.status,
+            )
 
     def __aiter__(self) -> "Submission":
         return self
@@ -90,7 +104,9 @@ class EngineClient(asyncio.Protocol):
         self._last_heard = time.monotonic()
 
     async def connect(self, link: socket.socket) -> None:
-        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=link)
+        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
+            lambda: self, sock=link
+        )
 
     @property
     def is_healthy(self) -> bool:
@@ -129,7 +145,14 @@ class EngineClient(asyncio.Protocol):
             # The engine does not answer a request that is cancelled before its first step, so its silence
             # would prove nothing. This one it must answer, and the clock runs on until it does.
             probe = [Prompt(array("i", [0]))]
-            self._send(Request(id=self.new_id(), prompts=probe, params=SamplingParams(), max_tokens=0))
+            self._send(
+                Request(
+                    id=self.new_id(),
+                    prompts=probe,
+                    params=SamplingParams(),
+                    max_tokens=0,
+                )
+            )
 
     def _withdraw(self, request: int) -> None:
         if self._open.pop(request, None) and not self.is_dead:

@@ -33,7 +33,12 @@ _STAND_IN = LlamaConfig(
     num_key_value_heads=1,
     dtype=torch.bfloat16,
 )
-_STAND_IN_SIZES = {"max_model_len": 64, "max_num_seqs": 2, "max_step_tokens": 4, "kv_cache_gb": 0.01}
+_STAND_IN_SIZES = {
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "max_step_tokens": 4,
+    "kv_cache_gb": 0.01,
+}
 
 
 class Finding(NamedTuple):
@@ -62,7 +67,8 @@ class Diagnosis:
             yield Finding("model", self._config.model)
             yield Finding("context", f"{engine.capacity.context} tokens")
             yield Finding(
-                "KV cache", f"{engine.capacity.blocks * BLOCK_SIZE} tokens, for all requests together"
+                "KV cache",
+                f"{engine.capacity.blocks * BLOCK_SIZE} tokens, for all requests together",
             )
 
     @torch.inference_mode()
@@ -71,7 +77,9 @@ class Diagnosis:
             return start_engine(self._config, byte_tokenizer())
         with tempfile.TemporaryDirectory() as folder:
             _STAND_IN.save_pretrained(folder)
-            config = self._config.model_copy(update={"model": folder, **_STAND_IN_SIZES})
+            config = self._config.model_copy(
+                update={"model": folder, **_STAND_IN_SIZES}
+            )
             return start_engine(config, byte_tokenizer())
 
 
@@ -96,21 +104,28 @@ def _software(host: GpuHost) -> Iterator[Finding]:
 def _hardware(device: torch.device) -> Iterator[Finding]:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        description = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
+        description = (
+            f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
+        )
         _, total = torch.cuda.mem_get_info(device)
     else:
         description = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
         total = psutil.virtual_memory().total
     yield Finding("device", f"{device}: {description}")
-    yield Finding("memory", f"{spare_memory(device) / _GB:.1f} GB free of {total / _GB:.1f}")
+    yield Finding(
+        "memory", f"{spare_memory(device) / _GB:.1f} GB free of {total / _GB:.1f}"
+    )
 
 
 def _checks(engine: Engine) -> Iterator[Finding]:
     kernels = engine.kernels
-    yield Finding("kernels", f"{kernels.name}, in {str(kernels.dtype).removeprefix('torch.')}")
+    yield Finding(
+        "kernels", f"{kernels.name}, in {str(kernels.dtype).removeprefix('torch.')}"
+    )
     unreplaced = "plain torch" if kernels.name == "reference" else "ok"
     for primitive in PRIMITIVES:
         yield Finding(
-            f"  {primitive}", "replaced by plain torch" if primitive in engine.fallbacks else unreplaced
+            f"  {primitive}",
+            "replaced by plain torch" if primitive in engine.fallbacks else unreplaced,
         )
     yield Finding("  graphs", "ok" if engine.replays else "off")

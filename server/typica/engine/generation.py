@@ -7,16 +7,18 @@ from itertools import groupby
 from typica.engine.backtracking import MAX_RETRIES, Backtracker
 from typica.engine.messages import Event, Finished, FinishReason, Request, Token
 from typica.engine.sequence import Sequence
-from typica.sampling.grammar import Grammar
+from typica.grammars.matcher import Grammar
+from typica.sampling.logprobs import Score
 from typica.sampling.masks import Bans, TokenSet, token_set
 from typica.sampling.randomness import prompt_digest, stream_of
-from typica.sampling.scores import Score
-from typica.sampling.state import NotableTokens, SamplingState
-from typica.text.reply import Banned, ReplyRules, ReplyText, Stopped
+from typica.sampling.state import SamplingState, SpecialIds
+from typica.text.detokenizer import Banned, Detokenizer, Stopped, StopRules
 from typica.text.token_index import TokenIndex
 from typica.text.vocabulary import Vocabulary, decode_whole_characters
 
-_RETRIES_ONE_BY_ONE = 2  # after these, all tokens that would spell a phrase alike are ruled out at once
+_RETRIES_ONE_BY_ONE = (
+    2  # after these, all tokens that would spell a phrase alike are ruled out at once
+)
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 _Released = list[tuple[tuple[int, Score | None], str]]
@@ -30,7 +32,7 @@ class SharedRules:
         request: Request,
         vocabulary: Vocabulary,
         index: TokenIndex,
-        notable: NotableTokens,
+        notable: SpecialIds,
         context: int,
     ) -> None:
         params = request.params
@@ -38,14 +40,23 @@ class SharedRules:
         self.vocabulary = vocabulary
         self.context = context
         self.newline = notable.newline
-        self.text = ReplyRules(
-            request.stop, params.banned_strings, include_stop=request.include_stop, thinking=request.thinking
+        self.text = StopRules(
+            request.stop,
+            params.banned_strings,
+            include_stop=request.include_stop,
+            thinking=request.thinking,
         )
-        self.bans = Bans(params, notable.end_of_sequence, request.stop_token_ids, index.vocab_size)
+        self.bans = Bans(
+            params, notable.end_of_sequence, request.stop_token_ids, index.vocab_size
+        )
         self.end_ids = request.stop_token_ids | (
             frozenset() if params.ignore_eos else notable.end_of_sequence
         )
-        breakers = [text for text in params.dry_sequence_breakers if text and params.dry_multiplier]
+        breakers = [
+            text
+            for text in params.dry_sequence_breakers
+            if text and params.dry_multiplier
+        ]
         self.dry_breakers = frozenset(map(vocabulary.last_token_of, breakers))
         self.spelling_in_stops = cache(partial(_spelling_in, request.stop, vocabulary))
         self._index = index
@@ -71,7 +82,9 @@ def _spelling_in(stops: tuple[str, ...], vocabulary: Vocabulary, token: int) -> 
 class Generation:
     """One choice of a request, from its prompt to its last event."""
 
-    def __init__(self, rules: SharedRules, index: int, digest: bytes, grammar: Grammar | None) -> None:
+    def __init__(
+        self, rules: SharedRules, index: int, digest: bytes, grammar: Grammar | None
+    ) -> None:
         self.request = request = rules.request
         self.index = index
         prompt = request.prompts[index]
@@ -91,22 +104,30 @@ class Generation:
             max_length=min(rules.context, len(prompt.tokens) + request.max_tokens),
             cache_salt=request.cache_salt,
         )
-        self.followers: list[Generation] = []  # other choices, which wait for this one to score their prompt
+        self.followers: list[
+            Generation
+        ] = []  # other choices, which wait for this one to score their prompt
         self.is_over = False
-        self.rewind_to: int | None = None  # the length that the engine is to cut the sequence to
+        self.rewind_to: int | None = (
+            None  # the length that the engine is to cut the sequence to
+        )
         self._rules = rules
-        prompt_end = b"".join(map(rules.vocabulary.bytes_of, prompt.tokens[-_LONGEST_CHARACTER:]))
+        prompt_end = b"".join(
+            map(rules.vocabulary.bytes_of, prompt.tokens[-_LONGEST_CHARACTER:])
+        )
         _, unfinished = decode_whole_characters(prompt_end)
-        self._text: ReplyText[tuple[int, Score | None]] = ReplyText(rules.text, unfinished)
+        self._text: Detokenizer[tuple[int, Score | None]] = Detokenizer(
+            rules.text, unfinished
+        )
         self._backtracker = Backtracker() if rules.text.banned else None
 
     def take_unscored(self, end: int) -> range:
         """The positions before `end` whose logits score a token of the prompt. Each is given once."""
-        start = self.sequence.wanted_from
+        start = self.sequence.prompt_logprobs_start
         last = self.state.prompt_length - 1
         if start is None:
             return range(0)
-        self.sequence.wanted_from = max(start, end) if end < last else None
+        self.sequence.prompt_logprobs_start = max(start, end) if end < last else None
         return range(start, min(end, last))
 
     @property
@@ -138,10 +159,16 @@ class Generation:
         elif is_end and not request.include_stop:
             data = b""
         may_stop = len(state.tokens) - state.prompt_length >= state.params.min_tokens
-        outcome = self._text.push((token, score), data, spelling=spelling, may_stop=may_stop)
+        outcome = self._text.push(
+            (token, score), data, spelling=spelling, may_stop=may_stop
+        )
 
         if not isinstance(outcome, list):
-            return self._stop(outcome) if isinstance(outcome, Stopped) else self._leave_phrase(outcome)
+            return (
+                self._stop(outcome)
+                if isinstance(outcome, Stopped)
+                else self._leave_phrase(outcome)
+            )
         if backtracker:
             backtracker.note_progress(len(outcome))
             state.vetoes = 0
@@ -158,12 +185,20 @@ class Generation:
         if not (backtracker and backtracker.has_gone_back):
             return None
         count = backtracker.leave_dead_end(self.state.tokens[-1])
-        return self.finish("content_filter") if count is None else self._go_back(backtracker, count)
+        return (
+            self.finish("content_filter")
+            if count is None
+            else self._go_back(backtracker, count)
+        )
 
     def finish(self, reason: FinishReason) -> list[Event]:
         self.is_over = True
         finished = Finished(
-            self.request.id, self.index, reason, self.state.generated, self.sequence.cached_tokens
+            self.request.id,
+            self.index,
+            reason,
+            self.state.generated,
+            self.sequence.cached_tokens,
         )
         return [*self._events(self._text.finish()), finished]
 
@@ -192,21 +227,32 @@ class Generation:
         return []
 
     def _events(self, released: _Released) -> list[Event]:
-        return [Token(self.request.id, self.index, token, text, score) for (token, score), text in released]
+        return [
+            Token(self.request.id, self.index, token, text, score)
+            for (token, score), text in released
+        ]
 
 
 def begin(rules: SharedRules, grammar: Grammar | None) -> list[Generation]:
     """A generation for each of the request's prompts. Where choices share one, only the first scores it."""
     request = rules.request
-    grammars = grammar.copies(len(request.prompts)) if grammar else [None] * len(request.prompts)
+    grammars = (
+        grammar.copies(len(request.prompts))
+        if grammar
+        else [None] * len(request.prompts)
+    )
     generations = []
-    for _, group in groupby(enumerate(request.prompts), key=lambda entry: id(entry[1].tokens)):
+    for _, group in groupby(
+        enumerate(request.prompts), key=lambda entry: id(entry[1].tokens)
+    ):
         indices = [index for index, _ in group]
         prompt = request.prompts[indices[0]]
         digest = prompt_digest(prompt.tokens)
-        first, *others = [Generation(rules, index, digest, grammars[index]) for index in indices]
+        first, *others = [
+            Generation(rules, index, digest, grammars[index]) for index in indices
+        ]
         if request.prompt_scores and prompt.unscored < len(prompt.tokens):
-            first.sequence.wanted_from = prompt.unscored - 1
+            first.sequence.prompt_logprobs_start = prompt.unscored - 1
             first.followers = others
         generations += [first, *others]
     return generations

@@ -17,20 +17,22 @@ from typica.engine.generation import Generation, SharedRules, begin
 from typica.engine.messages import Event, Failed, Load, PromptScored, Request
 from typica.engine.scheduler import Chunk, Scheduler
 from typica.engine.sequence import Sequence
+from typica.grammars.matcher import Grammar
 from typica.kernels.operands import NO_TOKEN
 from typica.kernels.transfer import Download, upload
 from typica.model.decoder import Decoder, ShortRope
-from typica.model.inputs import PADDING_BLOCK, Piece
+from typica.model.inputs import PADDING_BLOCK, InputSlice
 from typica.model.runner import Runner
-from typica.sampling.grammar import Grammar
+from typica.sampling.logprobs import Score
 from typica.sampling.sampler import Sampler
-from typica.sampling.scores import Score
 from typica.sampling.scoring import Scoring
-from typica.sampling.state import NotableTokens
+from typica.sampling.state import SpecialIds
 from typica.text.token_index import TokenIndex
 from typica.text.vocabulary import Vocabulary
 
-_NOTHING_TO_DRAW = "No token could be drawn: the bans, min_tokens and the grammar together left none."
+_NOTHING_TO_DRAW = (
+    "No token could be drawn: the bans, min_tokens and the grammar together left none."
+)
 _NOT_FINITE = "The model's logits were not finite; the server may need a wider --dtype."
 _PREPARED_CACHE_SIZE = 2**26
 _MASK_POLL_SECONDS = 0.0005
@@ -60,7 +62,7 @@ class Engine:
         self,
         decoder: Decoder,
         vocabulary: Vocabulary,
-        notable: NotableTokens,
+        notable: SpecialIds,
         capacity: Capacity,
         *,
         replay: bool,
@@ -68,16 +70,30 @@ class Engine:
         is_trial: bool = False,
     ) -> None:
         """A trial engine only shows how much memory steps take. What it writes means nothing."""
-        self.capacity, self.notable, self.vocab_size = capacity, notable, decoder.vocab_size
-        self.kernels, self._vocabulary, self._overlap = decoder.kernels, vocabulary, overlap
+        self.capacity, self.notable, self.vocab_size = (
+            capacity,
+            notable,
+            decoder.vocab_size,
+        )
+        self.kernels, self._vocabulary, self._overlap = (
+            decoder.kernels,
+            vocabulary,
+            overlap,
+        )
         blocks = range(PADDING_BLOCK + 1, PADDING_BLOCK + 1 + capacity.blocks)
         # A token takes about 24 w² operations in a layer of width w, and 4 w for each token before it.
         horizon = 6 * decoder.attentions[0].heads * decoder.attentions[0].head_size
-        self._scheduler = Scheduler(BlockPool(blocks), capacity.max_sequences, capacity.max_tokens, horizon)
+        self._scheduler = Scheduler(
+            BlockPool(blocks), capacity.max_sequences, capacity.max_tokens, horizon
+        )
         sizes = capacity._replace(blocks=blocks.stop)._asdict()
         self._runner = Runner(decoder, **sizes, replay=replay, is_trial=is_trial)
-        self._sampler = Sampler(self.kernels, self._runner.logits, notable, max_rows=capacity.max_sequences)
-        self.fallbacks: dict[str, str] = {}  # what start-up replaced with something slower, and why
+        self._sampler = Sampler(
+            self.kernels, self._runner.logits, notable, max_rows=capacity.max_sequences
+        )
+        self.fallbacks: dict[
+            str, str
+        ] = {}  # what start-up replaced with something slower, and why
         self._generations: dict[Sequence, Generation] = {}
         self._paused: set[Generation] = set()  # until their grammar's mask is ready
         self._short_rope = decoder.short_rope
@@ -99,24 +115,39 @@ class Engine:
     @property
     def load(self) -> Load:
         scheduler = self._scheduler
-        running, used = len(scheduler.running), scheduler.pool.size - scheduler.pool.free
-        return Load(running, len(self._generations) - running, used, scheduler.preemptions)
+        running, used = (
+            len(scheduler.running),
+            scheduler.pool.size - scheduler.pool.free,
+        )
+        return Load(
+            running, len(self._generations) - running, used, scheduler.preemptions
+        )
 
     def capture_graphs(self) -> None:
         """Call it before the first request. If it raises, the engine still works, with no graphs."""
         self._runner.capture_graphs()
 
     def add(self, request: Request, grammar: Grammar | None = None) -> None:
-        rules = SharedRules(request, self._vocabulary, self.token_index, self.notable, self.capacity.context)
+        rules = SharedRules(
+            request,
+            self._vocabulary,
+            self.token_index,
+            self.notable,
+            self.capacity.context,
+        )
         generations = begin(rules, grammar)
-        followers = {follower for generation in generations for follower in generation.followers}
+        followers = {
+            follower for generation in generations for follower in generation.followers
+        }
         for generation in generations:
             self._generations[generation.sequence] = generation
             if generation not in followers:
                 self._scheduler.add(generation.sequence)
 
     def cancel(self, request: int) -> None:
-        for generation in [g for g in self._generations.values() if g.request.id == request]:
+        for generation in [
+            g for g in self._generations.values() if g.request.id == request
+        ]:
             self._retire(generation)
 
     def prepare_block(self) -> bool:
@@ -173,9 +204,15 @@ class Engine:
             token_ids = sequence.tokens[start:end]
             if end > len(sequence.tokens):
                 token_ids.append(~self._in_flight.row_of[self._generations[sequence]])
-            rotary_offset = self._short_rope.offset if self._short_rope and sequence.cache_variant else 0
-            pieces.append(Piece(token_ids, start, sequence.block_table, rotary_offset))
-            if sequence.wanted_from is not None:
+            rotary_offset = (
+                self._short_rope.offset
+                if self._short_rope and sequence.cache_variant
+                else 0
+            )
+            pieces.append(
+                InputSlice(token_ids, start, sequence.block_table, rotary_offset)
+            )
+            if sequence.prompt_logprobs_start is not None:
                 generation = self._generations[sequence]
                 if unscored := generation.take_unscored(end):
                     spans.append((generation, unscored, len(scored_rows)))
@@ -188,14 +225,22 @@ class Engine:
             last_drawn = self._sampler.drawn if self._in_flight.row_of else None
             self._runner.run(pieces, rows + scored_rows, last_drawn)
         prompt_scores = [
-            (generation, positions, self._score_prompt(generation, positions, len(rows) + first_row))
+            (
+                generation,
+                positions,
+                self._score_prompt(generation, positions, len(rows) + first_row),
+            )
             for generation, positions, first_row in spans
         ]
         return _InFlight(prompt_scores), drawing
 
-    def _score_prompt(self, generation: Generation, positions: range, first_row: int) -> Scoring:
+    def _score_prompt(
+        self, generation: Generation, positions: range, first_row: int
+    ) -> Scoring:
         assert generation.request.prompt_scores
-        following = np.array(generation.sequence.tokens[positions.start + 1 : positions.stop + 1])
+        following = np.array(
+            generation.sequence.tokens[positions.start + 1 : positions.stop + 1]
+        )
         return Scoring(
             self.kernels,
             self._runner.logits[first_row : first_row + len(positions)],
@@ -207,7 +252,9 @@ class Engine:
         states = []
         for row, (sequence, _, end) in enumerate(drawing):
             # The token that was just read may have ended this reply, or sent it back.
-            generation = self._generations.get(sequence) if sequence.computed == end else None
+            generation = (
+                self._generations.get(sequence) if sequence.computed == end else None
+            )
             if generation and generation.state.constraint and not generation.has_mask():
                 sequence.computed -= 1  # its last token will run again, for its logits
                 self._pause(generation)
@@ -222,7 +269,8 @@ class Engine:
         wanted = {g: g.request.scores for g in launched.row_of if g.request.scores}
         if wanted:
             rows = upload(
-                np.array([launched.row_of[generation] for generation in wanted]), self.kernels.device
+                np.array([launched.row_of[generation] for generation in wanted]),
+                self.kernels.device,
             )
             raw = self._runner.logits.index_select(0, rows)
         self._sampler.sample(states)
@@ -231,17 +279,27 @@ class Engine:
             filtered = self._sampler.survivors(rows) if wants_kept else None
             launched.scored = list(wanted)
             launched.scores = Scoring(
-                self.kernels, raw, self._sampler.drawn[rows], list(wanted.values()), filtered
+                self.kernels,
+                raw,
+                self._sampler.drawn[rows],
+                list(wanted.values()),
+                filtered,
             )
         launched.drawn = Download([self._sampler.drawn])
 
     def _collect(self) -> list[Event]:
         landed, self._in_flight = self._in_flight, _InFlight()
-        tokens = landed.drawn.wait()[0].tolist() if landed.drawn else []  # launched last: the only wait
+        tokens = (
+            landed.drawn.wait()[0].tolist() if landed.drawn else []
+        )  # launched last: the only wait
         events: list[Event] = []
         for generation, positions, scoring in landed.prompt_scores:
             events += self._deliver_prompt_scores(generation, positions, scoring.wait())
-        scores = dict(zip(landed.scored, landed.scores.wait(), strict=True)) if landed.scores else {}
+        scores = (
+            dict(zip(landed.scored, landed.scores.wait(), strict=True))
+            if landed.scores
+            else {}
+        )
         for generation, row in landed.row_of.items():
             generation.sequence.in_flight = False
             if not generation.is_over:
@@ -258,9 +316,14 @@ class Engine:
         if positions.stop == scorer.state.prompt_length - 1:
             for follower in scorer.followers:
                 self._scheduler.add(follower.sequence)
-        return [PromptScored(scorer.request.id, g.index, scores) for g in (scorer, *scorer.followers)]
+        return [
+            PromptScored(scorer.request.id, g.index, scores)
+            for g in (scorer, *scorer.followers)
+        ]
 
-    def _advance(self, generation: Generation, token: int, score: Score | None) -> list[Event]:
+    def _advance(
+        self, generation: Generation, token: int, score: Score | None
+    ) -> list[Event]:
         if generation.is_full:  # only its prompt was to be read
             events = generation.finish("length")
         elif token == NO_TOKEN:
@@ -273,8 +336,14 @@ class Engine:
         if generation.rewind_to is not None:
             self._scheduler.truncate(generation.sequence, generation.rewind_to)
             generation.rewind_to = None
-        if not self._overlap and generation.state.constraint and not generation.has_mask():
-            self._pause(generation)  # which spares it a forward pass that could not be drawn from
+        if (
+            not self._overlap
+            and generation.state.constraint
+            and not generation.has_mask()
+        ):
+            self._pause(
+                generation
+            )  # which spares it a forward pass that could not be drawn from
         return events
 
     def _handle_no_token(self, generation: Generation) -> list[Event]:
@@ -285,7 +354,9 @@ class Engine:
         if state.constraint and state.constraint.failure:
             return self._fail(generation, state.constraint.failure, 400)
         events = generation.leave_dead_end()
-        return self._fail(generation, _NOTHING_TO_DRAW, 400) if events is None else events
+        return (
+            self._fail(generation, _NOTHING_TO_DRAW, 400) if events is None else events
+        )
 
     def _fail(self, generation: Generation, message: str, status: int) -> list[Event]:
         self.cancel(generation.request.id)

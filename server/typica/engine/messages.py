@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from typica.sampling.logprobs import LogprobOptions, Score
 from typica.sampling.params import SamplingParams
-from typica.sampling.scores import Score, Wanted
 from typica.text.parsing import Thinking
 
 FinishReason = Literal["stop", "length", "content_filter"]
@@ -32,8 +32,8 @@ class Request:
     thinking: Thinking | None = None  # stop strings do not apply between these tags
     hidden_ids: frozenset[int] = frozenset()  # tokens that add no text
     grammar: str | None = None
-    scores: Wanted | None = None  # for the reply's tokens
-    prompt_scores: Wanted | None = None
+    scores: LogprobOptions | None = None  # for the reply's tokens
+    prompt_scores: LogprobOptions | None = None
     cache_salt: bytes = b""  # requests share cached prefixes only when this is equal
 
 
@@ -91,11 +91,19 @@ class Report(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples pickle several times faster than named ones."""
-        return _unpack_report, (list(map(type, self.events)), list(map(tuple, self.events)), self.load)
+        return _unpack_report, (
+            list(map(type, self.events)),
+            list(map(tuple, self.events)),
+            self.load,
+        )
 
 
-def _unpack_report(kinds: list[type[Event]], fields: list[tuple[Any, ...]], load: Load) -> Report:
-    return Report([kind._make(values) for kind, values in zip(kinds, fields, strict=True)], load)
+def _unpack_report(
+    kinds: list[type[Event]], fields: list[tuple[Any, ...]], load: Load
+) -> Report:
+    return Report(
+        [kind._make(values) for kind, values in zip(kinds, fields, strict=True)], load
+    )
 
 
 class DeviceFound(NamedTuple):

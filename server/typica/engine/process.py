@@ -33,7 +33,14 @@ def engine_process(config: EngineConfig) -> Iterator[socket.socket]:
     """The link to a new engine, which ends with the block."""
     link, far_end = socket.socketpair()
     settings = config.model_dump_json(include=set(EngineConfig.model_fields))
-    command = [sys.executable, "-P", "-m", "typica.engine.worker", str(far_end.fileno()), settings]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "typica.engine.worker",
+        str(far_end.fileno()),
+        settings,
+    ]
     with far_end:
         process = subprocess.Popen(
             command,

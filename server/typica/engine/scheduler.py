@@ -35,7 +35,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     """Admits sequences, gives them blocks of the cache, and shares out each step's tokens."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, horizon: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_sequences: int, max_tokens: int, horizon: int
+    ) -> None:
         """At position `horizon`, a token's attention costs as much as all the rest of its work."""
         self.pool = pool
         self.running: list[Sequence] = []  # oldest first
@@ -84,7 +86,9 @@ class Scheduler:
         for sequence in self.running:
             if sequence.computed >= (sequence.published + 1) * BLOCK_SIZE:
                 self._publish(sequence)
-        for sequence in [s for s in self.running if len(s.tokens) >= len(s.block_table) * BLOCK_SIZE]:
+        for sequence in [
+            s for s in self.running if len(s.tokens) >= len(s.block_table) * BLOCK_SIZE
+        ]:
             self._grow(sequence)
         self._awaited.clear()
         if self.waiting:
@@ -93,7 +97,9 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         """Gives a running sequence room for its next token, if need be at the cost of another."""
-        while sequence in self.running and self._blocks_lacking(sequence) > self.pool.free:
+        while (
+            sequence in self.running and self._blocks_lacking(sequence) > self.pool.free
+        ):
             self._preempt(next(self._most_expendable())[0])
         if sequence in self.running:
             self._allocate(sequence)
@@ -104,7 +110,9 @@ class Scheduler:
         heapq.heapify(turns)
         passed: list[Sequence] = []
         newest_allowed = math.inf
-        prefilling = [s for s in self.running if len(s.tokens) >= (s.published + 1) * BLOCK_SIZE]
+        prefilling = [
+            s for s in self.running if len(s.tokens) >= (s.published + 1) * BLOCK_SIZE
+        ]
         while turns and len(passed) < _MOST_PASSED:
             _, arrival, request = heapq.heappop(turns)
             if arrival > newest_allowed:
@@ -115,17 +123,25 @@ class Scheduler:
                 continue
             victims = self._room_for(sequence, cached)
             if victims is None:
-                if len(self.running) == self._max_sequences and not self._can_displace(request):
+                if len(self.running) == self._max_sequences and not self._can_displace(
+                    request
+                ):
                     return
                 passed.append(sequence)
-                if self._step - self._overtaken_since.get(sequence, self._step) >= OVERTAKING_STEPS:
+                if (
+                    self._step - self._overtaken_since.get(sequence, self._step)
+                    >= OVERTAKING_STEPS
+                ):
                     newest_allowed = min(newest_allowed, arrival)
                 continue
 
             for victim in victims:
                 self._preempt(victim)
             self._start(sequence, cached)
-            prefilling = [*(other for other in prefilling if other not in victims), sequence]
+            prefilling = [
+                *(other for other in prefilling if other not in victims),
+                sequence,
+            ]
             for other in passed:
                 if other.arrival < arrival and not self._places[other.request]:
                     self._overtaken_since.setdefault(other, self._step)
@@ -135,13 +151,18 @@ class Scheduler:
     def _turn_of(self, request: int) -> tuple[int, int, int]:
         return self._places[request], self.waiting[request][0].arrival, request
 
-    def _awaits_prefix(self, sequence: Sequence, block: int, prefilling: list[Sequence]) -> bool:
+    def _awaits_prefix(
+        self, sequence: Sequence, block: int, prefilling: list[Sequence]
+    ) -> bool:
         """Whether a running sequence is about to compute this block, for all that share it."""
         if block >= sequence.reusable_blocks:
             return False
         digest = sequence.digest(block)
         for other in prefilling:
-            if other.published <= block < len(other.tokens) // BLOCK_SIZE and other.digest(block) == digest:
+            if (
+                other.published <= block < len(other.tokens) // BLOCK_SIZE
+                and other.digest(block) == digest
+            ):
                 left = sequence.length - block * BLOCK_SIZE
                 self._awaited[other] = min(left, self._awaited.get(other, left))
                 return True
@@ -158,7 +179,9 @@ class Scheduler:
             return []
         if not self._can_displace(sequence.request):
             return None
-        if short > 0:  # those that stay need room to grow, or they would soon preempt it in turn
+        if (
+            short > 0
+        ):  # those that stay need room to grow, or they would soon preempt it in turn
             short += len(self._places)
         victims: list[Sequence] = []
         candidates = self._most_expendable()
@@ -185,7 +208,9 @@ class Scheduler:
         for sequence in self.running:
             places[sequence.request] += 1
             ranked.append((sequence, places[sequence.request]))
-        yield from sorted(ranked, key=lambda entry: (entry[1], entry[0].arrival), reverse=True)
+        yield from sorted(
+            ranked, key=lambda entry: (entry[1], entry[0].arrival), reverse=True
+        )
 
     def _spend_budget(self) -> list[Chunk]:
         """Decoding first, then the prompts with the least to go. The oldest prompt is never left out."""
@@ -193,7 +218,9 @@ class Scheduler:
         prompts = []
         for sequence in self.running:
             length = sequence.length
-            if sequence.is_paused or (length >= sequence.max_length and sequence.is_finishing):
+            if sequence.is_paused or (
+                length >= sequence.max_length and sequence.is_finishing
+            ):
                 continue
             if length - sequence.computed > 1:
                 prompts.append(sequence)
@@ -209,22 +236,31 @@ class Scheduler:
                 reserved = 0
             # Streams wait for the whole step, so beside them a long prompt's later tokens count for more.
             cost = 1 + sequence.computed / self._horizon if has_streams else 1
-            count = min(sequence.length - sequence.computed, math.ceil((budget - reserved) / cost))
+            count = min(
+                sequence.length - sequence.computed,
+                math.ceil((budget - reserved) / cost),
+            )
             if count > 0:
-                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
+                chunks.append(
+                    Chunk(sequence, sequence.computed, sequence.computed + count)
+                )
                 sequence.computed += count
                 budget -= min(round(count * cost), budget - reserved)
         return chunks
 
     def _tokens_to_go(self, sequence: Sequence) -> float:
         """A prompt is as urgent as any sequence that waits for it."""
-        return min(sequence.length - sequence.computed, self._awaited.get(sequence, math.inf))
+        return min(
+            sequence.length - sequence.computed, self._awaited.get(sequence, math.inf)
+        )
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
         return math.ceil(sequence.run_length / BLOCK_SIZE) - len(sequence.block_table)
 
     def _allocate(self, sequence: Sequence) -> None:
-        sequence.block_table.extend(self.pool.allocate() for _ in range(self._blocks_lacking(sequence)))
+        sequence.block_table.extend(
+            self.pool.allocate() for _ in range(self._blocks_lacking(sequence))
+        )
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         blocks = []
@@ -249,7 +285,9 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         table = sequence.block_table
-        while (sequence.published + 1) * BLOCK_SIZE <= min(sequence.computed, len(sequence.tokens)):
+        while (sequence.published + 1) * BLOCK_SIZE <= min(
+            sequence.computed, len(sequence.tokens)
+        ):
             index = sequence.published
             table[index] = self.pool.publish(table[index], sequence.digest(index))
             sequence.published += 1

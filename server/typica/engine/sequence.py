@@ -14,17 +14,25 @@ class Sequence:
     max_length: int
     cache_salt: bytes = b""
     # The logits of this token and all after it are still wanted, so the cache cannot stand in for them.
-    wanted_from: int | None = None
+    prompt_logprobs_start: int | None = None
 
     arrival: int = 0  # its place in the order in which sequences came
-    cache_variant: bytes = b""  # tells apart the keys and values that the same tokens can have
+    cache_variant: bytes = (
+        b""  # tells apart the keys and values that the same tokens can have
+    )
     is_paused: bool = False  # it keeps its place and its blocks, and runs no tokens
-    in_flight: bool = False  # one more token has been drawn, and has not reached the host
-    computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
+    in_flight: bool = (
+        False  # one more token has been drawn, and has not reached the host
+    )
+    computed: int = (
+        0  # tokens whose keys and values are in the cache, or on their way there
+    )
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     published: int = 0  # how many of those blocks are in the prefix cache
     cached_tokens: int = 0  # of the prompt
-    has_gone_back: bool = False  # preempted or cut, so what it now finds cached may be its own work
+    has_gone_back: bool = (
+        False  # preempted or cut, so what it now finds cached may be its own work
+    )
     _digests: list[bytes] = field(default_factory=list)
 
     @property
@@ -44,12 +52,18 @@ class Sequence:
     @property
     def reusable_blocks(self) -> int:
         """How many blocks may come from the prefix cache. The last token always runs, for its logits."""
-        return (len(self.tokens) - 1 if self.wanted_from is None else self.wanted_from) // BLOCK_SIZE
+        return (
+            len(self.tokens) - 1
+            if self.prompt_logprobs_start is None
+            else self.prompt_logprobs_start
+        ) // BLOCK_SIZE
 
     def digest(self, block: int) -> bytes:
         """Names a full block's tokens and all those before them."""
         for index in range(len(self._digests), block + 1):
-            digest = hashlib.sha256(self._digests[-1] if index else self._first_digest())
+            digest = hashlib.sha256(
+                self._digests[-1] if index else self._first_digest()
+            )
             digest.update(self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
             self._digests.append(digest.digest())
         return self._digests[block]
@@ -60,7 +74,10 @@ class Sequence:
 
     def _first_digest(self) -> bytes:
         """Of a fixed length, so that no salt can pass for another salt and some tokens."""
-        return hashlib.sha256(self.cache_salt).digest() + hashlib.sha256(self.cache_variant).digest()
+        return (
+            hashlib.sha256(self.cache_salt).digest()
+            + hashlib.sha256(self.cache_variant).digest()
+        )
 
     def cut(self, length: int) -> None:
         self.has_gone_back = True

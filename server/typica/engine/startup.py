@@ -12,15 +12,15 @@ from typica.engine.loop import Engine
 from typica.engine.sizing import fit_to_memory, wished_capacity
 from typica.engine.trials import warm_up
 from typica.errors import TypicaError, first_line
-from typica.hub import explained_lack_of_memory
 from typica.kernels import devices
 from typica.kernels.reference import Kernels
+from typica.load_errors import explained_lack_of_memory
 from typica.model.checkpoint import end_of_sequence_ids, load_config, load_model
 from typica.model.decoder import Decoder
 from typica.model.fusing import can_fuse, fuse
 from typica.model.hook import hook_attention
 from typica.model.stock import StockDecoder
-from typica.sampling.state import NotableTokens
+from typica.sampling.state import SpecialIds
 from typica.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ def start_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerFast) -> En
     choice = find_device(config)
     device = choice.device
     checkpoint = load_config(config.model)
-    wished = wished_capacity(config, checkpoint.get_text_config(), is_cpu=device.type == "cpu")
+    wished = wished_capacity(
+        config, checkpoint.get_text_config(), is_cpu=device.type == "cpu"
+    )
     dtype = devices.choose_dtype(config.dtype, checkpoint.dtype, device)
     logger.info(
         "Loading onto %s in %s; the first start on a machine also compiles the kernels",
@@ -43,7 +45,9 @@ def start_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerFast) -> En
         str(dtype).removeprefix("torch."),
     )
     backend = Backend(config, choice, dtype, wished.max_sequences)
-    model = load_model(config.model, checkpoint, device, dtype, dummy=config.load_format == "dummy")
+    model = load_model(
+        config.model, checkpoint, device, dtype, dummy=config.load_format == "dummy"
+    )
     if config.quantization != "none" and not can_fuse(model):
         raise TypicaError(
             f"--quantization {config.quantization} needs a fused architecture, and {type(model).__name__} "
@@ -59,9 +63,15 @@ def start_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerFast) -> En
         decoder.verify()
 
         newline = vocabulary.last_token_of("\n")
-        notable = NotableTokens.within(decoder.vocab_size, end_ids, vocabulary.special_ids, newline)
-        new_engine = partial(Engine, decoder, vocabulary, notable, overlap=devices.runs_ahead(device))
-        engine = new_engine(fit_to_memory(wished, config, decoder, new_engine), replay=backend.replays)
+        notable = SpecialIds.within(
+            decoder.vocab_size, end_ids, vocabulary.special_ids, newline
+        )
+        new_engine = partial(
+            Engine, decoder, vocabulary, notable, overlap=devices.runs_ahead(device)
+        )
+        engine = new_engine(
+            fit_to_memory(wished, config, decoder, new_engine), replay=backend.replays
+        )
         _capture_graphs(engine, backend)
         warm_up(engine)
     engine.fallbacks = backend.fallbacks

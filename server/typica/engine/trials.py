@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typica.engine.loop import Capacity, Engine
 from typica.engine.messages import Prompt, Request
 from typica.kernels.operands import BLOCK_SIZE
+from typica.sampling.logprobs import LogprobOptions
 from typica.sampling.params import SamplingParams
-from typica.sampling.scores import Wanted
 
 _EVERY_SAMPLER = SamplingParams(
     temperature=0.9,
@@ -68,8 +68,8 @@ def _run(engine: Engine, sequences: int, length: int, alternatives: int) -> None
         prompts=prompts,
         params=_EVERY_SAMPLER,
         max_tokens=2,
-        scores=Wanted(alternatives, kept=True),
-        prompt_scores=Wanted(alternatives),
+        scores=LogprobOptions(alternatives, kept=True),
+        prompt_scores=LogprobOptions(alternatives),
     )
     engine.add(request)
     while not engine.is_idle:

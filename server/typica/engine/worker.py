@@ -13,19 +13,29 @@ import torch
 from typica.engine.channel import Unframer, frame
 from typica.engine.config import EngineConfig
 from typica.engine.loop import Engine
-from typica.engine.messages import Cancel, DeviceFound, Event, Failed, Ready, Report, Request
+from typica.engine.messages import (
+    Cancel,
+    DeviceFound,
+    Event,
+    Failed,
+    Ready,
+    Report,
+    Request,
+)
 from typica.engine.startup import find_device, start_engine
 from typica.errors import RequestError, TypicaError
+from typica.grammars.compiler import GrammarCompiler
+from typica.grammars.matcher import Grammar
 from typica.logs import configure_logging
-from typica.sampling.grammar import Grammar
-from typica.sampling.grammar_compiler import GrammarCompiler
 from typica.text.tokenizer import load_tokenizer
 
 _COMPILER_POLL_SECONDS = 0.002
 
 
 class Worker:
-    def __init__(self, engine: Engine, compiler: GrammarCompiler, link: socket.socket) -> None:
+    def __init__(
+        self, engine: Engine, compiler: GrammarCompiler, link: socket.socket
+    ) -> None:
         self._engine, self._compiler, self._link = engine, compiler, link
         self._inbox = Unframer()
         self._compiling: dict[int, tuple[Request, Future[Grammar]]] = {}
@@ -59,11 +69,16 @@ class Worker:
         elif message.grammar is None:
             self._engine.add(message)
         else:
-            self._compiling[message.id] = (message, self._compiler.submit(message.grammar))
+            self._compiling[message.id] = (
+                message,
+                self._compiler.submit(message.grammar),
+            )
 
     def _admit_compiled(self) -> list[Event]:
         failures: list[Event] = []
-        for request, grammar in [entry for entry in self._compiling.values() if entry[1].done()]:
+        for request, grammar in [
+            entry for entry in self._compiling.values() if entry[1].done()
+        ]:
             del self._compiling[request.id]
             try:
                 self._engine.add(request, grammar.result())
@@ -99,6 +114,11 @@ def serve(link: socket.socket, config: EngineConfig) -> None:
 
 if __name__ == "__main__":
     configure_logging()
-    threading.stack_size(2**23)  # for compiling grammars; some systems give a thread far less
+    threading.stack_size(
+        2**23
+    )  # for compiling grammars; some systems give a thread far less
     with suppress(ConnectionError):
-        serve(socket.socket(fileno=int(sys.argv[1])), EngineConfig.model_validate_json(sys.argv[2]))
+        serve(
+            socket.socket(fileno=int(sys.argv[1])),
+            EngineConfig.model_validate_json(sys.argv[2]),
+        )

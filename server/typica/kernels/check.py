@@ -34,9 +34,13 @@ def small_workload(kernels: Kernels) -> Workload:
     """Stands in for any model, for kernels that are compiled once for all shapes."""
     comparison = Comparison(kernels)
     head = comparison.random_linear(inputs=96, outputs=1001)
-    up = replace(comparison.random_linear(inputs=96, outputs=80), activation="silu", gated=True)
+    up = replace(
+        comparison.random_linear(inputs=96, outputs=80), activation="silu", gated=True
+    )
     norm = Norm(torch.empty(96), 1e-5)
-    attention = Attention(4, 2, 64, 1.0, rotary=torch.empty(1, 64), query_norm=norm, key_norm=norm)
+    attention = Attention(
+        4, 2, 64, 1.0, rope_table=torch.empty(1, 64), query_norm=norm, key_norm=norm
+    )
     return Workload([attention], head, tables=[head.weight], norms=[norm], linears=[up])
 
 
@@ -45,22 +49,33 @@ def check_kernels(kernels: Kernels, workload: Workload) -> dict[str, str]:
     failures: dict[str, str] = {}
     for primitive, check in _checks(Comparison(kernels), workload):
         if primitive not in failures and (reason := _failure_of(check)):
-            failures[primitive] = f"The {kernels.name} kernel for `{primitive}` {reason}."
+            failures[primitive] = (
+                f"The {kernels.name} kernel for `{primitive}` {reason}."
+            )
             _require_a_working_device(kernels.device, failures[primitive])
     return failures
 
 
-def _checks(comparison: Comparison, workload: Workload) -> Iterator[tuple[str, Callable[[], None]]]:
+def _checks(
+    comparison: Comparison, workload: Workload
+) -> Iterator[tuple[str, Callable[[], None]]]:
     for table in workload.tables:
         yield "embed", partial(comparison.embed, table, _ROWS)
         yield "select", partial(comparison.select, table, _ROWS)
-    for width, is_layer_norm in {(len(norm.weight), norm.bias is not None) for norm in workload.norms}:
+    for width, is_layer_norm in {
+        (len(norm.weight), norm.bias is not None) for norm in workload.norms
+    }:
         yield "norm", partial(comparison.norm, _ROWS, width, is_layer_norm)
-    linears = {(linear.weight.shape, linear.activation, linear.gated): linear for linear in workload.linears}
+    linears = {
+        (linear.weight.shape, linear.activation, linear.gated): linear
+        for linear in workload.linears
+    }
     for linear in linears.values():
         yield "linear", partial(comparison.linear, linear, _ROWS)
     yield "logits", partial(comparison.logits, workload.head, workload.soft_cap, _ROWS)
-    for attention in {_kind_of(attention): attention for attention in workload.attentions}.values():
+    for attention in {
+        _kind_of(attention): attention for attention in workload.attentions
+    }.values():
         windowed = replace(attention, window=min(attention.window, _LONGEST_WINDOW))
         yield "attend", partial(comparison.attention, windowed, _ATTENTION_STEPS)
     for check in comparison.sampling_checks:
@@ -69,9 +84,21 @@ def _checks(comparison: Comparison, workload: Workload) -> Iterator[tuple[str, C
 
 def _kind_of(attention: Attention) -> tuple[object, ...]:
     """Layers of one kind differ only in their numbers."""
-    rotary_size = None if attention.rotary is None else attention.rotary.shape[1]
-    features = (attention.window > 0, attention.soft_cap > 0, attention.query_norm is not None)
-    return (attention.heads, attention.kv_heads, attention.head_size, rotary_size, *features)
+    rotary_size = (
+        None if attention.rope_table is None else attention.rope_table.shape[1]
+    )
+    features = (
+        attention.window > 0,
+        attention.soft_cap > 0,
+        attention.query_norm is not None,
+    )
+    return (
+        attention.heads,
+        attention.kv_heads,
+        attention.head_size,
+        rotary_size,
+        *features,
+    )
 
 
 def _failure_of(check: Callable[[], None]) -> str | None:
@@ -91,4 +118,6 @@ def _require_a_working_device(device: torch.device, failure: str) -> None:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
-        raise TypicaError(f"{failure} Start with --kernels reference, and please report it.") from error
+        raise TypicaError(
+            f"{failure} Start with --kernels reference, and please report it."
+        ) from error

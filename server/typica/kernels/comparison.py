@@ -7,7 +7,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from typica.kernels.operands import BLOCK_SIZE, Attention, Band, Batch, Linear, Norm, Penalties
+from typica.kernels.operands import (
+    BLOCK_SIZE,
+    Attention,
+    Band,
+    Batch,
+    Linear,
+    Norm,
+    Penalties,
+)
 from typica.kernels.reference import Kernels
 
 # Two roundings to the type, on values of about 1.
@@ -41,7 +49,9 @@ class Comparison:
 
     def embed(self, table: Tensor, rows: int) -> None:
         ids = self._last_ids(table, rows)
-        self._compare(lambda kernels: kernels.embed(table, ids, 1.5), 1e-6, equal_nan=True)
+        self._compare(
+            lambda kernels: kernels.embed(table, ids, 1.5), 1e-6, equal_nan=True
+        )
 
     def select(self, table: Tensor, rows: int) -> None:
         ids = self._last_ids(table, rows)
@@ -50,18 +60,27 @@ class Comparison:
     def norm(self, rows: int, width: int, layer_norm: bool) -> None:
         x = self._random(rows, width) + 0.5
         update = self._random(rows, width).to(self._tuned.dtype)
-        norm = Norm(self._random(width), 1e-5, self._random(width) if layer_norm else None)
+        norm = Norm(
+            self._random(width), 1e-5, self._random(width) if layer_norm else None
+        )
 
         def run(kernels: Kernels) -> Tensor:
             residual = x.clone()
-            updated = [kernels.norm(residual, norm, update), kernels.norm(residual, norm, x)]
-            return torch.cat([*updated, residual, kernels.norm(x, norm), kernels.norm(update, norm)])
+            updated = [
+                kernels.norm(residual, norm, update),
+                kernels.norm(residual, norm, x),
+            ]
+            return torch.cat(
+                [*updated, residual, kernels.norm(x, norm), kernels.norm(update, norm)]
+            )
 
         self._compare(run)
 
     def linear(self, linear: Linear, rows: int) -> None:
         x = self._inputs_of(linear, rows)
-        self._compare(lambda kernels: kernels.linear(x, kernels.pack(linear)), equal_nan=True)
+        self._compare(
+            lambda kernels: kernels.linear(x, kernels.pack(linear)), equal_nan=True
+        )
 
     def logits(self, head: Linear, soft_cap: float, rows: int) -> None:
         x = self._inputs_of(head, rows)
@@ -78,9 +97,15 @@ class Comparison:
         lengths = [sum(counts) for counts in zip(*steps, strict=True)]
         attention = self._with_random_tables(attention, max(lengths))
         shape = (len(lengths), math.ceil(max(lengths) / BLOCK_SIZE))
-        tables = torch.randperm(math.prod(shape), generator=self._generator).view(shape).tolist()
+        tables = (
+            torch.randperm(math.prod(shape), generator=self._generator)
+            .view(shape)
+            .tolist()
+        )
         width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
-        inputs = [self._random(sum(counts), width).to(self._tuned.dtype) for counts in steps]
+        inputs = [
+            self._random(sum(counts), width).to(self._tuned.dtype) for counts in steps
+        ]
 
         def run(kernels: Kernels) -> Tensor:
             (cache,) = kernels.new_caches([attention], math.prod(shape))
@@ -89,7 +114,9 @@ class Comparison:
             return torch.cat(
                 [
                     kernels.attend(qkv.clone(), attention, cache, batch)
-                    for qkv, batch in zip(inputs, self._batches(steps, tables), strict=True)
+                    for qkv, batch in zip(
+                        inputs, self._batches(steps, tables), strict=True
+                    )
                 ]
             )
 
@@ -99,7 +126,12 @@ class Comparison:
         def run(kernels: Kernels, logits: Tensor) -> Tensor:
             plain = kernels.row_stats(logits)
             return torch.stack(
-                [plain.peak, plain.log_total, plain.mean, *kernels.row_stats(logits, counts=True)]
+                [
+                    plain.peak,
+                    plain.log_total,
+                    plain.mean,
+                    *kernels.row_stats(logits, counts=True),
+                ]
             )
 
         logits = self._logits(rows + 1, vocab_size)
@@ -109,7 +141,9 @@ class Comparison:
 
     def penalise(self, rows: int, vocab_size: int) -> None:
         ones = torch.ones(rows, device=self._tuned.device)
-        last_seen, counts = self._random(2, rows, vocab_size).mul(3).round().clamp(min=0)
+        last_seen, counts = (
+            self._random(2, rows, vocab_size).mul(3).round().clamp(min=0)
+        )
         penalties = Penalties(
             rows=self._integers(range(rows, 0, -1)),
             slots=self._integers(range(rows)),
@@ -121,18 +155,23 @@ class Comparison:
             counts=counts.clone(),
         )
         logits = self._logits(rows + 1, vocab_size)
-        self._compare_in_place(logits, lambda kernels, z: kernels.penalise(z, penalties), 1e-5)
+        self._compare_in_place(
+            logits, lambda kernels, z: kernels.penalise(z, penalties), 1e-5
+        )
 
     def keep_allowed(self, rows: int, vocab_size: int) -> None:
         allowed = (self._random(rows, math.ceil(vocab_size / 32)) * 1e8).int()
         self._compare_in_place(
-            self._logits(rows, vocab_size), lambda kernels, z: kernels.keep_allowed(z, allowed)
+            self._logits(rows, vocab_size),
+            lambda kernels, z: kernels.keep_allowed(z, allowed),
         )
 
     def keep_between(self, rows: int, vocab_size: int) -> None:
         ones = torch.ones(rows, device=self._tuned.device)
         logits = self._logits(rows, vocab_size)
-        self._compare_in_place(logits, lambda kernels, z: kernels.keep_between(z, -ones, ones))
+        self._compare_in_place(
+            logits, lambda kernels, z: kernels.keep_between(z, -ones, ones)
+        )
 
     def keep_band(self, rows: int, vocab_size: int) -> None:
         logits = self._logits(rows, vocab_size)
@@ -141,13 +180,21 @@ class Comparison:
         unscaled = (self._random(vocab_size) > 1).to(torch.uint8)
 
         def compare(band: Band) -> None:
-            self._compare_in_place(logits, lambda kernels, z: kernels.keep_band(z, band))
+            self._compare_in_place(
+                logits, lambda kernels, z: kernels.keep_band(z, band)
+            )
 
         compare(Band(stats.peak, ones * 7))
-        compare(self._clear_of_rounding(logits, Band(stats.peak, ones * 0.7, stats.log_total)))
+        compare(
+            self._clear_of_rounding(
+                logits, Band(stats.peak, ones * 0.7, stats.log_total)
+            )
+        )
         typical = Band(stats.mean, ones * 0.4, stats.log_total, ones * 1.5, unscaled)
         compare(
-            self._clear_of_rounding(logits, typical)._replace(also_from=stats.mean - 2, also_below=stats.mean)
+            self._clear_of_rounding(logits, typical)._replace(
+                extra_from=stats.mean - 2, extra_below=stats.mean
+            )
         )
 
     def draw(self, rows: int, vocab_size: int) -> None:
@@ -163,7 +210,11 @@ class Comparison:
         self._compare(run, 0.0)
 
     def _compare(
-        self, run: Callable[[Kernels], Tensor], tolerance: float | None = None, *, equal_nan: bool = False
+        self,
+        run: Callable[[Kernels], Tensor],
+        tolerance: float | None = None,
+        *,
+        equal_nan: bool = False,
     ) -> None:
         """`equal_nan` is for a checkpoint's own weights, whose NaN is no fault of the kernel."""
         if tolerance is None:
@@ -175,7 +226,10 @@ class Comparison:
             raise Disagreement(f"{actual[wrong]} in place of {expected[wrong]}")
 
     def _compare_in_place(
-        self, logits: Tensor, apply: Callable[[Kernels, Tensor], None], tolerance: float = 0.0
+        self,
+        logits: Tensor,
+        apply: Callable[[Kernels, Tensor], None],
+        tolerance: float = 0.0,
     ) -> None:
         def run(kernels: Kernels) -> Tensor:
             copy = logits.clone()
@@ -214,15 +268,21 @@ class Comparison:
 
     def _with_random_tables(self, attention: Attention, positions: int) -> Attention:
         attention = replace(attention, scale=attention.head_size**-0.5)
-        if attention.rotary is not None:
-            angles = self._random(positions, attention.rotary.shape[1] // 2)
-            attention = replace(attention, rotary=torch.cat([angles.cos(), angles.sin()], dim=1))
+        if attention.rope_table is not None:
+            angles = self._random(positions, attention.rope_table.shape[1] // 2)
+            attention = replace(
+                attention, rope_table=torch.cat([angles.cos(), angles.sin()], dim=1)
+            )
         if attention.query_norm is not None:
-            query_norm, key_norm = (Norm(1 + self._random(attention.head_size) / 4, 1e-6) for _ in range(2))
+            query_norm, key_norm = (
+                Norm(1 + self._random(attention.head_size) / 4, 1e-6) for _ in range(2)
+            )
             attention = replace(attention, query_norm=query_norm, key_norm=key_norm)
         return attention
 
-    def _batches(self, steps: Sequence[Sequence[int]], tables: list[list[int]]) -> Iterator[Batch]:
+    def _batches(
+        self, steps: Sequence[Sequence[int]], tables: list[list[int]]
+    ) -> Iterator[Batch]:
         done = [0] * len(tables)
         for counts in steps:
             positions: list[int] = []
@@ -231,7 +291,10 @@ class Comparison:
             for sequence, count in enumerate(counts):
                 new = range(done[sequence], done[sequence] + count)
                 positions += new
-                slots += [tables[sequence][p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in new]
+                slots += [
+                    tables[sequence][p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
+                    for p in new
+                ]
                 starts.append(len(positions))
                 done[sequence] += count
             yield Batch(
@@ -240,5 +303,5 @@ class Comparison:
                 slot_mapping=self._integers(slots),
                 query_starts=self._integers(starts),
                 block_tables=self._integers(tables),
-                rotary_rows=self._integers(positions[::-1]),
+                rope_rows=self._integers(positions[::-1]),
             )

@@ -31,7 +31,9 @@ def choose_device(name: str, *, tuned: bool) -> DeviceChoice:
         if device.type != "cuda":
             return DeviceChoice(torch.empty(1, device=device).device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise TypicaError(f"torch cannot use --device {name} here: try auto, cpu or cuda.") from error
+        raise TypicaError(
+            f"torch cannot use --device {name} here: try auto, cpu or cuda."
+        ) from error
     if problem := _why_no_gpu(device):
         raise TypicaError(f"--device {name} cannot work. {problem}")
     choice = _on_gpu(tuned)
@@ -49,18 +51,30 @@ def _choose_automatically(tuned: bool) -> DeviceChoice:
         return _on_gpu(tuned)
     if GpuHost.probe().shows_card:
         return DeviceChoice(torch.device("cpu"), why_no_gpu=problem)
-    return DeviceChoice(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
+    return DeviceChoice(
+        torch.accelerator.current_accelerator(check_available=True)
+        or torch.device("cpu")
+    )
 
 
 def _why_no_gpu(device: torch.device) -> str | None:
     """Runs one operation on the card, and makes it the current one, on which Triton launches."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch's own guesses at the cause
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # torch's own guesses at the cause
             torch.cuda.set_device(device.index or 0)
             torch.ones(1, device=torch.device("cuda", device.index or 0)).item()
-    except (RuntimeError, AssertionError, AttributeError) as error:  # the last from a CPU build of torch
+    except (
+        RuntimeError,
+        AssertionError,
+        AttributeError,
+    ) as error:  # the last from a CPU build of torch
         problems = GpuHost.probe().device_problems()
-        return " ".join(problems) or f"torch cannot use the card ({first_line(error)}): run `typica doctor`."
+        return (
+            " ".join(problems)
+            or f"torch cannot use the card ({first_line(error)}): run `typica doctor`."
+        )
     return None
 
 
@@ -99,22 +113,35 @@ def choose_dtype(name: str, checkpoint: object, device: torch.device) -> torch.d
         from typica.kernels.cpu.vector import HAS_BF16
 
         quick = {torch.bfloat16} if HAS_BF16 else set()
-    elif device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    elif device.type == "cuda" and not torch.cuda.is_bf16_supported(
+        including_emulation=False
+    ):
         quick = {torch.float16}
     else:
         quick = {torch.bfloat16, torch.float16}
-    return checkpoint if isinstance(checkpoint, torch.dtype) and checkpoint in quick else torch.float32
+    return (
+        checkpoint
+        if isinstance(checkpoint, torch.dtype) and checkpoint in quick
+        else torch.float32
+    )
 
 
 def choose_kernels(
-    device: torch.device, dtype: torch.dtype, *, tuned: bool, quantize: bool, max_sequences: int
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    tuned: bool,
+    quantize: bool,
+    max_sequences: int,
 ) -> Kernels:
     if tuned and device.type == "cpu" and dtype != torch.float16:
         from typica.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(device, dtype, quantize)
     if quantize:
-        raise TypicaError("--quantization int8 needs the tuned CPU kernels, in bfloat16 or float32.")
+        raise TypicaError(
+            "--quantization int8 needs the tuned CPU kernels, in bfloat16 or float32."
+        )
     if tuned and device.type == "cuda":
         from typica.kernels.cuda.backend import CudaKernels
 
@@ -133,7 +160,10 @@ def spare_memory(device: torch.device, share: float = 1.0) -> int:
         free, total = torch.cuda.mem_get_info(device)
         return int(free - (1 - share) * total)
     spare = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+    if (
+        _CONTAINER_LIMIT.exists()
+        and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit()
+    ):
         spare = min(spare, int(limit) - psutil.Process().memory_info().rss)
     return spare
 

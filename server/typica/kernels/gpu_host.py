@@ -42,15 +42,21 @@ class GpuHost:
     @classmethod
     def probe(cls, root: Path = Path("/")) -> Self:
         driver = _load_driver()
-        header = Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h"  # as Triton finds it
-        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # Triton's own choice
+        header = (
+            Path(sysconfig.get_path("include", "posix_prefix")) / "Python.h"
+        )  # as Triton finds it
+        compilers = (
+            [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        )  # Triton's own choice
         return cls(
             shows_card=_shows_card(root) or (driver is not None and driver.cards > 0),
             driver=driver,
             driver_version=_driver_version(root),
             visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
             torch_cuda=torch.version.cuda,
-            triton=next((found.version for found in metadata.distributions(name="triton")), None),
+            triton=next(
+                (found.version for found in metadata.distributions(name="triton")), None
+            ),
             compiler=next(filter(None, map(shutil.which, compilers)), None),
             python_header=header if header.exists() else None,
         )
@@ -58,7 +64,9 @@ class GpuHost:
     def device_problems(self) -> list[str]:
         """What keeps torch from the card."""
         if not self.shows_card:
-            return ["This host shows no NVIDIA card: give the container one (--gpus 1), or use --device cpu."]
+            return [
+                "This host shows no NVIDIA card: give the container one (--gpus 1), or use --device cpu."
+            ]
         problems = []
         if self.torch_cuda is None:
             problems.append("This is a CPU build of torch: install its CUDA build.")
@@ -77,15 +85,23 @@ class GpuHost:
         if self.triton is None:
             problems.append("Triton is not installed: run `pip install triton`.")
         if self.compiler is None:
-            problems.append("Triton needs a C compiler: install gcc, or name one in CC.")
+            problems.append(
+                "Triton needs a C compiler: install gcc, or name one in CC."
+            )
         if self.python_header is None:
-            problems.append("Triton needs Python.h: install Python's headers (python3-dev on Debian).")
+            problems.append(
+                "Triton needs Python.h: install Python's headers (python3-dev on Debian)."
+            )
         return problems
 
     def _driver_problem(self, driver: Driver) -> str | None:
         needed = int(self.torch_cuda.split(".")[0]) if self.torch_cuda else 0
         if driver.cuda_major < needed:
-            remedy = f"driver {OLDEST_DRIVER[needed]} or later" if needed in OLDEST_DRIVER else "a newer one"
+            remedy = (
+                f"driver {OLDEST_DRIVER[needed]} or later"
+                if needed in OLDEST_DRIVER
+                else "a newer one"
+            )
             if driver.cuda_major == 12:
                 remedy += ", or use Typica's build for CUDA 12 (docs/deployment.md)"
             return (
@@ -93,9 +109,7 @@ class GpuHost:
                 f"torch is built for CUDA {self.torch_cuda}. Install {remedy}."
             )
         if driver.cards == 0 and self.visible_devices is not None:
-            return (
-                f"CUDA_VISIBLE_DEVICES={self.visible_devices!r} hides every card: unset it, or name a card."
-            )
+            return f"CUDA_VISIBLE_DEVICES={self.visible_devices!r} hides every card: unset it, or name a card."
         if driver.error is not None:
             return (
                 f"The NVIDIA driver does not start ({driver.error}): see what nvidia-smi says. "

@@ -23,7 +23,9 @@ _LOW_32 = 0xFFFFFFFF
 def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
     """`[rows, vocab_size]` of noise for `[rows, 2]` int32 keys."""
     first, second = (keys.long() & _LOW_32)[:, :, None].unbind(1)
-    bits = _mix((_mix(torch.arange(vocab_size, device=keys.device) ^ first) + second) & _LOW_32)
+    bits = _mix(
+        (_mix(torch.arange(vocab_size, device=keys.device) ^ first) + second) & _LOW_32
+    )
     uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=LARGEST_UNIFORM)
     return -(-(-uniform).log1p()).log()
 

@@ -46,10 +46,12 @@ class Attention:
     scale: float
     window: int = 0  # a token sees this many, itself included; 0 for all
     soft_cap: float = 0.0  # scores become `cap * tanh(score / cap)`; 0 for none
-    # [rows, rotary size], float32: cosines, then sines. Dimension i turns with i + size / 2,
-    # and those past the rotary size stay as they are.
-    rotary: Tensor | None = None
-    query_norm: Norm | None = None  # RMS over each head, before the rotation; both or neither
+    # [rows, RoPE size], float32: cosines, then sines. Dimension i turns with i + size / 2,
+    # and those past the RoPE size stay as they are.
+    rope_table: Tensor | None = None
+    query_norm: Norm | None = (
+        None  # RMS over each head, before the rotation; both or neither
+    )
     key_norm: Norm | None = None
 
 
@@ -70,10 +72,14 @@ class Batch(NamedTuple):
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]; consecutive within a sequence, whose context ends at its last one
-    slot_mapping: Tensor  # [tokens]: block * BLOCK_SIZE + offset of each token's key and value
+    slot_mapping: (
+        Tensor  # [tokens]: block * BLOCK_SIZE + offset of each token's key and value
+    )
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens start
-    block_tables: Tensor  # [sequences, most blocks]; entries past the context are arbitrary
-    rotary_rows: Tensor  # [tokens]: each token's row of the rotary table, which is usually its position
+    block_tables: (
+        Tensor  # [sequences, most blocks]; entries past the context are arbitrary
+    )
+    rope_rows: Tensor  # [tokens]: each token's row of the RoPE table, which is usually its position
 
 
 class RowStats(NamedTuple):
@@ -103,10 +109,14 @@ class Band(NamedTuple):
     target: Tensor
     log_total: Tensor | None = None
     # The next four come together or not at all.
-    upper_scale: Tensor | None = None  # multiplies the distance of logits above the centre...
+    upper_scale: Tensor | None = (
+        None  # multiplies the distance of logits above the centre...
+    )
     unscaled: Tensor | None = None  # ...but for these tokens: [vocab], uint8
-    also_from: Tensor | None = None  # logits in [also_from, also_below) are kept besides the band
-    also_below: Tensor | None = None
+    extra_from: Tensor | None = (
+        None  # logits in [extra_from, extra_below) are kept besides the band
+    )
+    extra_below: Tensor | None = None
 
 
 class Penalties(NamedTuple):
@@ -118,5 +128,7 @@ class Penalties(NamedTuple):
     repetition: Tensor  # [penalised], float32: divides a positive logit, and multiplies a negative one
     frequency: Tensor  # [penalised], float32: then subtracted for each count
     presence: Tensor  # [penalised], float32: and once for any count
-    last_seen: Tensor  # [slots, vocab], float32: one more than the token's last position, or 0
+    last_seen: (
+        Tensor  # [slots, vocab], float32: one more than the token's last position, or 0
+    )
     counts: Tensor  # [slots, vocab], float32: how often the token stands in the reply

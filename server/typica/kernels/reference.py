@@ -86,10 +86,16 @@ class Kernels:
 
     def new_caches(self, attentions: Sequence[Attention], blocks: int) -> list[KVCache]:
         """One allocation holds them all, since an allocator would round each of many up."""
-        shapes = [(2, blocks, layer.kv_heads, BLOCK_SIZE, layer.head_size) for layer in attentions]
+        shapes = [
+            (2, blocks, layer.kv_heads, BLOCK_SIZE, layer.head_size)
+            for layer in attentions
+        ]
         sizes = [math.prod(shape) for shape in shapes]
         memory = torch.empty(sum(sizes), dtype=self.dtype, device=self.device)
-        return [KVCache(*part.view(shape)) for part, shape in zip(memory.split(sizes), shapes, strict=True)]
+        return [
+            KVCache(*part.view(shape))
+            for part, shape in zip(memory.split(sizes), shapes, strict=True)
+        ]
 
     def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
         """Rows of an embedding table, scaled, in float32."""
@@ -125,7 +131,9 @@ class Kernels:
         if soft_cap:
             out.div_(soft_cap).tanh_().mul_(soft_cap)
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
+    ) -> Tensor:
         """Writes the step's keys and values to the cache, and attends over each sequence's context.
 
         `qkv` is `[tokens, (heads + 2 * kv_heads) * head_size]`, and may be overwritten. The result
@@ -135,16 +143,25 @@ class Kernels:
         and no earlier ones, for which even a weight of 0 would not silence it.
         """
         heads = qkv.float().unflatten(1, (-1, attention.head_size))
-        queries, keys, values = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
-        queries = _place(queries, attention.query_norm, attention.rotary, batch.rotary_rows)
-        keys = _place(keys, attention.key_norm, attention.rotary, batch.rotary_rows)
+        queries, keys, values = heads.split(
+            [attention.heads, attention.kv_heads, attention.kv_heads], dim=1
+        )
+        queries = _place(
+            queries, attention.query_norm, attention.rope_table, batch.rope_rows
+        )
+        keys = _place(keys, attention.key_norm, attention.rope_table, batch.rope_rows)
         values = values.to(self.dtype)
         keys = keys.where(values.isfinite().all(-1, keepdim=True), math.nan)
-        blocks, offsets = batch.slot_mapping // BLOCK_SIZE, batch.slot_mapping % BLOCK_SIZE
+        blocks, offsets = (
+            batch.slot_mapping // BLOCK_SIZE,
+            batch.slot_mapping % BLOCK_SIZE,
+        )
         cache.keys[blocks, :, offsets] = keys.to(self.dtype)
         cache.values[blocks, :, offsets] = values.nan_to_num(0, 0, 0)
 
-        out = qkv.new_zeros((len(qkv), attention.heads * attention.head_size), dtype=self.dtype)
+        out = qkv.new_zeros(
+            (len(qkv), attention.heads * attention.head_size), dtype=self.dtype
+        )
         positions = batch.positions.tolist()
         spans = pairwise(batch.query_starts.tolist())
         for (start, end), table in zip(spans, batch.block_tables, strict=True):
@@ -179,15 +196,22 @@ class Kernels:
         old = logits[penalties.rows]
         factor = penalties.repetition[:, None]
         is_recent = penalties.last_seen[penalties.slots] > penalties.since[:, None]
-        shrunk = torch.where(is_recent, torch.where(old > 0, old / factor, old * factor), old)
+        shrunk = torch.where(
+            is_recent, torch.where(old > 0, old / factor, old * factor), old
+        )
         counts = penalties.counts[penalties.slots]
         cost = penalties.frequency[:, None] * counts + penalties.presence[:, None]
         logits[penalties.rows] = torch.where(counts > 0, shrunk - cost, shrunk)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
         """Masks the tokens whose bit is 0 in `allowed`: `[rows, ceil(vocab / 32)]`, int32, low bit first."""
-        bits = (allowed[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self.device)) & 1
-        logits.masked_fill_((bits.flatten(1)[:, : logits.shape[1]] == 0) & logits.isfinite(), -math.inf)
+        bits = (
+            allowed[:, :, None]
+            >> torch.arange(32, dtype=torch.int32, device=self.device)
+        ) & 1
+        logits.masked_fill_(
+            (bits.flatten(1)[:, : logits.shape[1]] == 0) & logits.isfinite(), -math.inf
+        )
 
     def keep_between(self, logits: Tensor, low: Tensor, high: Tensor) -> None:
         """Masks the logits below `low` or above `high`. A NaN bound masks nothing."""
@@ -200,7 +224,9 @@ class Kernels:
         distance = offset.abs()
         if band.upper_scale is not None and band.unscaled is not None:
             scaled = (offset > 0) & (band.unscaled == 0)
-            distance = torch.where(scaled, distance * band.upper_scale[:, None], distance)
+            distance = torch.where(
+                scaled, distance * band.upper_scale[:, None], distance
+            )
         if band.log_total is None:
             weights, active = torch.ones_like(logits), band.target > 0
         else:
@@ -208,13 +234,19 @@ class Kernels:
 
         ordered, order = distance.sort(-1)
         short = weights.gather(-1, order).cumsum(-1) < band.target[:, None]
-        radius = ordered.gather(-1, short.sum(-1, keepdim=True).clamp(max=logits.shape[-1] - 1))
+        radius = ordered.gather(
+            -1, short.sum(-1, keepdim=True).clamp(max=logits.shape[-1] - 1)
+        )
         outside = (distance > radius) & active[:, None] & logits.isfinite()
-        if band.also_from is not None and band.also_below is not None:
-            outside &= (logits < band.also_from[:, None]) | (logits >= band.also_below[:, None])
+        if band.extra_from is not None and band.extra_below is not None:
+            outside &= (logits < band.extra_from[:, None]) | (
+                logits >= band.extra_below[:, None]
+            )
         logits.masked_fill_(outside, -math.inf)
 
-    def draw(self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor) -> None:
+    def draw(
+        self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor
+    ) -> None:
         """Draws from each row's softmax at its temperature, into `out` (int32).
 
         The token is the first largest of `logit + temperature * noise`, so temperature 0 is greedy.
@@ -232,28 +264,40 @@ def _normalise(x: Tensor, norm: Norm) -> Tensor:
     return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
-def _place(heads: Tensor, norm: Norm | None, rotary: Tensor | None, rows: Tensor) -> Tensor:
+def _place(
+    heads: Tensor, norm: Norm | None, rope_table: Tensor | None, rows: Tensor
+) -> Tensor:
     """Normalises `[tokens, heads, head_size]` and turns it to its positions."""
     if norm is not None:
         heads = _normalise(heads, norm)
-    if rotary is None:
+    if rope_table is None:
         return heads
-    cos, sin = rotary[rows, None].chunk(2, dim=-1)
+    cos, sin = rope_table[rows, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    return torch.cat(
+        [first * cos - second * sin, second * cos + first * sin, rest], dim=-1
+    )
 
 
 def _attend_sequence(
-    queries: Tensor, first_position: int, block_table: Tensor, attention: Attention, cache: KVCache
+    queries: Tensor,
+    first_position: int,
+    block_table: Tensor,
+    attention: Attention,
+    cache: KVCache,
 ) -> Tensor:
     length = first_position + len(queries)
     blocks = block_table[: math.ceil(length / BLOCK_SIZE)]
-    keys, values = (part[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in cache)
+    keys, values = (
+        part[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in cache
+    )
     positions = torch.arange(length, device=queries.device)
 
     def attend(some_queries: Tensor, query_positions: Tensor) -> Tensor:
-        grouped = some_queries.unflatten(1, (attention.kv_heads, -1))  # [tokens, kv_heads, group, head_size]
+        grouped = some_queries.unflatten(
+            1, (attention.kv_heads, -1)
+        )  # [tokens, kv_heads, group, head_size]
         scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) * attention.scale
         if attention.soft_cap:
             scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
@@ -263,4 +307,12 @@ def _attend_sequence(
         return torch.einsum("hgtk,hkd->thgd", weights, values).flatten(1)
 
     at_once = math.ceil(_SCORES_AT_ONCE / (attention.heads * length))
-    return torch.cat(list(map(attend, queries.split(at_once), positions[first_position:].split(at_once))))
+    return torch.cat(
+        list(
+            map(
+                attend,
+                queries.split(at_once),
+                positions[first_position:].split(at_once),
+            )
+        )
+    )

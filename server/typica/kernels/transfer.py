@@ -20,15 +20,19 @@ def upload(array: Array, device: torch.device) -> Tensor:
 
 def _pinned(array: Array) -> Tensor:
     """A copy that the device can read while the host goes on. torch keeps it until that is done."""
-    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+    pinned = torch.empty(
+        array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True
+    )
     pinned.numpy()[...] = array  # torch would wake its thread pool for this
     return pinned
 
 
-class Staged:
+class PinnedBuffer:
     """A tensor at a fixed address, filled through an array on the host. On the CPU they are one."""
 
-    def __init__(self, shape: Sequence[int], dtype: DTypeLike, device: torch.device) -> None:
+    def __init__(
+        self, shape: Sequence[int], dtype: DTypeLike, device: torch.device
+    ) -> None:
         self.host = np.zeros(shape, dtype)
         self.tensor = torch.from_numpy(self.host).to(device)
 
@@ -43,7 +47,10 @@ class Download:
     """Copies that are on their way to the host. Later work on the device does not delay or change them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors]
+        self._copies = [
+            tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+            for tensor in tensors
+        ]
         self._arrival = None
         if tensors[0].is_cuda:
             self._arrival = torch.cuda.Event()

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from typica.lab.summary import HISTOGRAM_EDGES
-from typica.sampling.scores import Score
+from typica.sampling.logprobs import Score
 
 _LIKELIEST = 12
 _AROUND_EDGE = 3
@@ -43,12 +43,17 @@ def describe_candidates(score: Score, text_of: Callable[[int], str]) -> Candidat
     assert score.distribution and score.kept
     order = np.argsort(-score.distribution.logprobs, kind="stable")
     order = order[np.isfinite(score.distribution.logprobs[order])]
-    logprobs, kept = score.distribution.logprobs[order].astype(float), score.distribution.kept[order]
+    logprobs, kept = (
+        score.distribution.logprobs[order].astype(float),
+        score.distribution.kept[order],
+    )
     probabilities, deviations = np.exp(logprobs), -logprobs - score.entropy
 
     edges = _few(np.flatnonzero(kept[1:] != kept[:-1]) + 1)
     near_edges = (edges[:, None] + np.arange(-_AROUND_EDGE, _AROUND_EDGE)).ravel()
-    ranks = np.unique(np.concatenate([np.arange(_LIKELIEST), near_edges]).clip(0, len(order) - 1))
+    ranks = np.unique(
+        np.concatenate([np.arange(_LIKELIEST), near_edges]).clip(0, len(order) - 1)
+    )
 
     def binned(weights: np.ndarray) -> list[float]:
         clipped = deviations.clip(HISTOGRAM_EDGES[0], HISTOGRAM_EDGES[-1])
@@ -71,15 +76,21 @@ def describe_candidates(score: Score, text_of: Callable[[int], str]) -> Candidat
             for rank in ranks.tolist()
         ],
         histogram=MassByDeviation(
-            edges=HISTOGRAM_EDGES.tolist(), mass=binned(probabilities), kept_mass=binned(probabilities * kept)
+            edges=HISTOGRAM_EDGES.tolist(),
+            mass=binned(probabilities),
+            kept_mass=binned(probabilities * kept),
         ),
     )
 
 
 def _bands(deviations: np.ndarray, kept: np.ndarray) -> list[tuple[float, float]]:
     """The first and last deviation of each unbroken run of kept tokens: σ's need not touch τ's."""
-    starts, ends = np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).T
-    return list(zip(deviations[starts[:_MOST_EDGES]], deviations[_few(ends) - 1], strict=True))
+    starts, ends = (
+        np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).T
+    )
+    return list(
+        zip(deviations[starts[:_MOST_EDGES]], deviations[_few(ends) - 1], strict=True)
+    )
 
 
 def _few(edges: np.ndarray) -> np.ndarray:

@@ -50,15 +50,25 @@ class Client:
     def analyze(self, text: str) -> list[ScoredToken]:
         return self._analyze(text, before="")
 
-    def complete(self, prompt: list[int], sampling: Sampling, length: int, seed: int) -> dict[str, Any]:
+    def complete(
+        self, prompt: list[int], sampling: Sampling, length: int, seed: int
+    ) -> dict[str, Any]:
         """A traced choice of exactly `length` tokens."""
-        fields = {"max_tokens": length, "ban_eos_token": True, "trace": True, "seed": seed, **sampling}
+        fields = {
+            "max_tokens": length,
+            "ban_eos_token": True,
+            "trace": True,
+            "seed": seed,
+            **sampling,
+        }
         return self.call("/v1/completions", prompt=prompt, **fields)["choices"][0]
 
     def call(self, path: str, **body: Any) -> dict[str, Any]:
         response = self._send(path, body)
         if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise TypicaError(f"{self._url} wants a valid key: pass it as --api-key, or set TYPICA_API_KEY.")
+            raise TypicaError(
+                f"{self._url} wants a valid key: pass it as --api-key, or set TYPICA_API_KEY."
+            )
         try:
             reply = dict(response.json())
             if response.is_success:
@@ -69,12 +79,16 @@ class Client:
         if response.status_code == httpx.codes.NOT_FOUND:
             raise self._not_typica()
         # The server names the option behind each of its limits.
-        raise (_PastLimit if "(--max-" in reason else TypicaError)(f"{self._url} refused: {reason}")
+        raise (_PastLimit if "(--max-" in reason else TypicaError)(
+            f"{self._url} refused: {reason}"
+        )
 
     def _send(self, path: str, body: dict[str, Any]) -> httpx.Response:
         for _ in range(_BUSY_SECONDS):
             try:
-                response = self._http.post(path, json=body) if body else self._http.get(path)
+                response = (
+                    self._http.post(path, json=body) if body else self._http.get(path)
+                )
             except httpx.HTTPError as error:
                 raise TypicaError(
                     f"No answer from {self._url} ({error}): start `typica serve`, or check --url."
@@ -82,14 +96,18 @@ class Client:
             if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
                 return response
             time.sleep(1)
-        raise TypicaError(f"The queue of {self._url} stays full: try again when it is less busy.")
+        raise TypicaError(
+            f"The queue of {self._url} stays full: try again when it is less busy."
+        )
 
     def _tokenize(self, text: str, *, is_start: bool) -> list[int]:
         ids = self._tokens_if_it_fits("/tokenize", text, add_special_tokens=is_start)
         if ids is not None:
             return ids
         first, second = _halves(text)
-        return self._tokenize(first, is_start=is_start) + self._tokenize(second, is_start=False)
+        return self._tokenize(first, is_start=is_start) + self._tokenize(
+            second, is_start=False
+        )
 
     def _analyze(self, text: str, before: str) -> list[ScoredToken]:
         """A part of a long text first rereads the end of what stands `before` it, unscored."""
@@ -103,7 +121,9 @@ class Client:
         scored_in_context = len(self.tokenize(context)) - 1
         return tokens[scored_in_context:]
 
-    def _tokens_if_it_fits(self, path: str, text: str, **fields: Any) -> list[Any] | None:
+    def _tokens_if_it_fits(
+        self, path: str, text: str, **fields: Any
+    ) -> list[Any] | None:
         if len(text) > _LONGEST_UPLOAD:
             return None
         try:
@@ -114,7 +134,9 @@ class Client:
             return None
 
     def _not_typica(self) -> TypicaError:
-        return TypicaError(f"{self._url} does not answer as a Typica server does: check --url.")
+        return TypicaError(
+            f"{self._url} does not answer as a Typica server does: check --url."
+        )
 
 
 @contextmanager
@@ -131,8 +153,12 @@ def connect(url: str, api_key: str = "") -> Iterator[Client]:
         http = httpx.Client(
             base_url=url,
             headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
-            timeout=httpx.Timeout(None, connect=10),  # a large model may take any time to answer
-            limits=httpx.Limits(max_keepalive_connections=0),  # a kept one may close just as it is reused
+            timeout=httpx.Timeout(
+                None, connect=10
+            ),  # a large model may take any time to answer
+            limits=httpx.Limits(
+                max_keepalive_connections=0
+            ),  # a kept one may close just as it is reused
         )
     except httpx.InvalidURL as error:
         raise TypicaError(f"--url is not an address: {error}.") from None

@@ -12,7 +12,9 @@ from rich.cells import cell_len
 from typica.errors import TypicaError
 from typica.files import read_text
 
-_USUAL_MARGINS = range(50, 121)  # in columns; verse is narrower, and whole paragraphs are wider
+_USUAL_MARGINS = range(
+    50, 121
+)  # in columns; verse is narrower, and whole paragraphs are wider
 _FULL_LINE = 0.6  # of the margin: a long word can send a line's end this far back
 
 # Text formats whose markup would be scored as the author's words: their suffixes, and how they start.
@@ -38,7 +40,9 @@ def read_prose(path: Path, verbatim: bool = False) -> Prose:
     if not text.strip():
         raise TypicaError(f"{path} holds no text.")
     if "\0" in text:  # UTF-16 can be valid UTF-8, with a NUL beside each letter
-        raise TypicaError(f"{path} is not UTF-8 prose: it holds NUL, as UTF-16 does. Save it as UTF-8.")
+        raise TypicaError(
+            f"{path} is not UTF-8 prose: it holds NUL, as UTF-16 does. Save it as UTF-8."
+        )
     if verbatim:
         return Prose(text, 0)
     if markup := _markup_of(path, text):
@@ -52,7 +56,9 @@ def read_prose(path: Path, verbatim: bool = False) -> Prose:
 def _markup_of(path: Path, text: str) -> str | None:
     start = text.lstrip().lower()
     for markup, suffixes in _MARKUP_SUFFIXES.items():
-        if path.suffix.lower() in suffixes or start.startswith(_MARKUP_OPENINGS[markup]):
+        if path.suffix.lower() in suffixes or start.startswith(
+            _MARKUP_OPENINGS[markup]
+        ):
             return markup
     return None
 
@@ -67,7 +73,9 @@ def reflow(text: str) -> Prose:
         if not line.strip():
             continue
         pieces.append(" ".join(line.split()))
-        is_full = margin in _USUAL_MARGINS and cell_len(line.rstrip()) >= _FULL_LINE * margin
+        is_full = (
+            margin in _USUAL_MARGINS and cell_len(line.rstrip()) >= _FULL_LINE * margin
+        )
         if is_full and _continues_paragraph(following, usual_indent):
             # Scripts with wide characters put no space between words.
             pieces.append("" if cell_len(line.rstrip()[-1]) == 2 else " ")
@@ -84,7 +92,9 @@ def _margin(lines: Sequence[str]) -> int:
 
 
 def _continues_paragraph(line: str, usual_indent: int) -> bool:
-    return bool(line.strip()) and (_indent(line) == usual_indent or line.lstrip()[0].islower())
+    return bool(line.strip()) and (
+        _indent(line) == usual_indent or line.lstrip()[0].islower()
+    )
 
 
 def _indent(line: str) -> int:

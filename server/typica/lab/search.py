@@ -30,7 +30,9 @@ Trials = Callable[[int, Sequence[Sampling]], Floats]
 """From a round's number and its candidates to a row of mean measures for each."""
 
 
-def search(run_trials: Trials, author: Floats, candidates_per_round: int, seed: int) -> Sampling:
+def search(
+    run_trials: Trials, author: Floats, candidates_per_round: int, seed: int
+) -> Sampling:
     settings = np.array(list(product(*GRID.values()))).round(2)
     points = (settings - settings.min(axis=0)) / np.ptp(settings, axis=0)
 
@@ -41,23 +43,37 @@ def search(run_trials: Trials, author: Floats, candidates_per_round: int, seed: 
     ranking = np.arange(len(points))
     tried, results = [], []
     for number, share in enumerate(np.geomspace(1, _LAST_SHARE, ROUNDS)):
-        tried.append(random.choice(ranking[: int(share * len(ranking))], candidates_per_round))
+        tried.append(
+            random.choice(ranking[: int(share * len(ranking))], candidates_per_round)
+        )
         results.append(run_trials(number, list(map(sampling, tried[-1]))))
         rounds = np.arange(number + 1).repeat(candidates_per_round)
-        expected = _predict(points, points[np.concatenate(tried)], rounds, np.vstack(results))
+        expected = _predict(
+            points, points[np.concatenate(tried)], rounds, np.vstack(results)
+        )
         ranking = np.argsort(distance(expected, author), kind="stable")
     return sampling(ranking[0])
 
 
-def _predict(points: Floats, tried: Floats, rounds: np.ndarray, results: Floats) -> Floats:
+def _predict(
+    points: Floats, tried: Floats, rounds: np.ndarray, results: Floats
+) -> Floats:
     """The measures to expect at `points`. A round's passages move all of its trials, which is set aside."""
     same_round = rounds[:, None] == rounds
-    covariance = _likeness(tried, tried) + _ROUND_VARIANCE * same_round + _NOISE_VARIANCE * np.eye(len(tried))
+    covariance = (
+        _likeness(tried, tried)
+        + _ROUND_VARIANCE * same_round
+        + _NOISE_VARIANCE * np.eye(len(tried))
+    )
     weights = np.linalg.solve(covariance, results - results.mean(axis=0))
-    in_average_round = _likeness(points, tried) + _ROUND_VARIANCE * same_round.mean(axis=0)
+    in_average_round = _likeness(points, tried) + _ROUND_VARIANCE * same_round.mean(
+        axis=0
+    )
     return results.mean(axis=0) + in_average_round @ weights
 
 
 def _likeness(rows: Floats, columns: Floats) -> Floats:
-    squared_gaps = (rows**2).sum(axis=1)[:, None] + (columns**2).sum(axis=1) - 2 * rows @ columns.T
+    squared_gaps = (
+        (rows**2).sum(axis=1)[:, None] + (columns**2).sum(axis=1) - 2 * rows @ columns.T
+    )
     return np.exp(-squared_gaps / (2 * _REACH**2))

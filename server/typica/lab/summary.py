@@ -33,14 +33,22 @@ class Summary(BaseModel):
 def summarise(
     tokens: Sequence[Hashable], surprisals: Sequence[float], deviations: Sequence[float]
 ) -> Summary:
-    counts, _ = np.histogram(np.clip(deviations, HISTOGRAM_EDGES[0], HISTOGRAM_EDGES[-1]), HISTOGRAM_EDGES)
+    counts, _ = np.histogram(
+        np.clip(deviations, HISTOGRAM_EDGES[0], HISTOGRAM_EDGES[-1]), HISTOGRAM_EDGES
+    )
     return Summary(
         tokens=len(deviations),
-        perplexity=math.exp(min(float(np.mean(surprisals)), 700)),  # more would overflow
+        perplexity=math.exp(
+            min(float(np.mean(surprisals)), 700)
+        ),  # more would overflow
         mean_deviation=float(np.mean(deviations)),
         deviation_spread=float(np.std(deviations)),
         deviation_percentiles=dict(
-            zip(PERCENTILES, np.percentile(deviations, PERCENTILES).tolist(), strict=True)
+            zip(
+                PERCENTILES,
+                np.percentile(deviations, PERCENTILES).tolist(),
+                strict=True,
+            )
         ),
         histogram=Histogram(edges=HISTOGRAM_EDGES.tolist(), counts=counts.tolist()),
         rep=repetition(tokens),
@@ -54,7 +62,9 @@ def repetition(tokens: Sequence[Hashable]) -> float:
     repeats = 0
     for position, token in enumerate(tokens):
         if token in last_seen:
-            repeats += sum(position - last_seen[token] <= window for window in REP_WINDOWS)
+            repeats += sum(
+                position - last_seen[token] <= window for window in REP_WINDOWS
+            )
         last_seen[token] = position
     return repeats / (len(tokens) * len(REP_WINDOWS))
 

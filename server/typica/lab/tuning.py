@@ -30,7 +30,9 @@ BASELINES: dict[str, Sampling] = {
 _CHECKED = 1 + len(BASELINES)
 _FEWEST_HELD_OUT = 4
 _CHECK_SHARE = 0.25  # of the budget, at most
-_CANDIDATES_PER_PASSAGE = 3  # the search pools its trials, so many small ones serve better than few large
+_CANDIDATES_PER_PASSAGE = (
+    3  # the search pools its trials, so many small ones serve better than few large
+)
 
 OnProgress = Callable[[str, int, int], None]
 """Takes the stage, the continuations written so far, and their total."""
@@ -64,17 +66,28 @@ def make_plan(budget: int, passages: int) -> Plan:
             "tokens (about 4 KB of English), and 40 KB is better."
         )
     continuations = budget // CONTINUATION_TOKENS
-    held_out = min(max(int(continuations * _CHECK_SHARE / _CHECKED), _FEWEST_HELD_OUT), passages // 2)
+    held_out = min(
+        max(int(continuations * _CHECK_SHARE / _CHECKED), _FEWEST_HELD_OUT),
+        passages // 2,
+    )
     per_round = (continuations - _CHECKED * held_out) // ROUNDS
     round_passages = round(math.sqrt(per_round / _CANDIDATES_PER_PASSAGE))
     return Plan(per_round // round_passages, round_passages, held_out)
 
 
-def tune(client: Client, texts: Sequence[str], budget: int, seed: int, on_progress: OnProgress) -> Tuning:
+def tune(
+    client: Client,
+    texts: Sequence[str],
+    budget: int,
+    seed: int,
+    on_progress: OnProgress,
+) -> Tuning:
     excerpts = shuffled_excerpts(client, texts, seed)
     plan = make_plan(budget, len(excerpts))
     on_progress("Scoring the author's text", 0, plan.continuations)
-    passages = score_excerpts(client, excerpts[: plan.held_out + ROUNDS * plan.round_passages], seed)
+    passages = score_excerpts(
+        client, excerpts[: plan.held_out + ROUNDS * plan.round_passages], seed
+    )
     held_out, searched = passages[: plan.held_out], passages[plan.held_out :]
     written = count(1)
 
@@ -85,21 +98,30 @@ def tune(client: Client, texts: Sequence[str], budget: int, seed: int, on_progre
         # A short text's passages come round again, with new seeds.
         batch = [
             searched[turn % len(searched)]._replace(seed=seed + plan.held_out + turn)
-            for turn in range(number * plan.round_passages, (number + 1) * plan.round_passages)
+            for turn in range(
+                number * plan.round_passages, (number + 1) * plan.round_passages
+            )
         ]
-        trials = continue_passages(client, batch, candidates, reporter(f"Round {number + 1} of {ROUNDS}"))
-        return np.array([measure(each.tokens for each in trial).mean(axis=0) for trial in trials])
+        trials = continue_passages(
+            client, batch, candidates, reporter(f"Round {number + 1} of {ROUNDS}")
+        )
+        return np.array(
+            [measure(each.tokens for each in trial).mean(axis=0) for trial in trials]
+        )
 
     target = measure(passage.author for passage in searched).mean(axis=0)
     best = search(run_trials, target, plan.candidates, seed)
 
     checked = {TUNED: best, **BASELINES}
-    checks = continue_passages(client, held_out, [*checked.values()], reporter("Checking held-out passages"))
+    checks = continue_passages(
+        client, held_out, [*checked.values()], reporter("Checking held-out passages")
+    )
     return Tuning(
         sampling=best,
         author=measure(passage.author for passage in held_out),
         measures={
-            name: measure(each.tokens for each in check) for name, check in zip(checked, checks, strict=True)
+            name: measure(each.tokens for each in check)
+            for name, check in zip(checked, checks, strict=True)
         },
         sample_prompt=client.detokenize(held_out[0].prompt),
         sample=checks[0][0].text,

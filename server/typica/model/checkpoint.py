@@ -3,19 +3,28 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from typica.errors import TypicaError
-from typica.hub import explained_failures, has_file
 from typica.kernels.devices import spare_memory
+from typica.load_errors import explained_failures, has_file
 from typica.model.weights import require_finite, require_used
 
 
 def load_config(name: str) -> PreTrainedConfig:
     with explained_failures(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+    if any(
+        getattr(part, "quantization_config", None)
+        for part in (config, config.get_text_config())
+    ):
         raise TypicaError(
             f"{name} is stored quantized, which Typica cannot read: choose the original checkpoint."
         )
@@ -23,16 +32,25 @@ def load_config(name: str) -> PreTrainedConfig:
 
 
 def load_model(
-    name: str, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, *, dummy: bool
+    name: str,
+    config: PreTrainedConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    dummy: bool,
 ) -> PreTrainedModel:
     """The weights go straight to the device. With `dummy` they are random, and nothing is downloaded."""
 
     def build_on(place: torch.device) -> PreTrainedModel:
         with place:
-            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+            return AutoModelForCausalLM.from_config(
+                config, dtype=dtype, trust_remote_code=False
+            ).eval()
 
     with explained_failures(name):
-        size = sum(weight.nbytes for weight in build_on(torch.device("meta")).parameters())
+        size = sum(
+            weight.nbytes for weight in build_on(torch.device("meta")).parameters()
+        )
         if size > (spare := spare_memory(device)):
             raise TypicaError(
                 f"{name} needs {size / 2**30:.1f} GB and {device} has {spare / 2**30:.1f} GB free: "
@@ -53,7 +71,9 @@ def load_model(
             output_loading_info=True,
         )
     model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+    if missing := sorted(
+        report["missing_keys"]
+    ):  # transformers would fill them with random numbers
         raise TypicaError(
             f"{name} lacks weights that a causal language model needs ({missing[0]}): choose another."
         )
@@ -77,7 +97,11 @@ def _require_readable_generation_config(name: str) -> None:
 def end_of_sequence_ids(model: PreTrainedModel) -> set[int]:
     """All that is read from `generation_config.json`: its sampling settings would apply unseen."""
     ids: set[int] = set()
-    for source in (model.generation_config, model.config, model.config.get_text_config()):
+    for source in (
+        model.generation_config,
+        model.config,
+        model.config.get_text_config(),
+    ):
         named = getattr(source, "eos_token_id", None)
         ids.update([named] if isinstance(named, int) else named or ())
     return ids

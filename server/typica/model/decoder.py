@@ -41,7 +41,9 @@ class Decoder(Protocol):
     def verify(self) -> None:
         """Raises if the model cannot be run right. The primitives have been checked by now."""
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
+    def forward(
+        self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor
+    ) -> None:
         """Runs the batch's tokens, and writes the logits that follow those at `rows`."""
 
 
@@ -81,32 +83,60 @@ class FusedDecoder:
 
     @property
     def workload(self) -> Workload:
-        tables = [table for table in (self.embeddings, self.position_embeddings) if table is not None]
-        linears = [part for layer in self.layers for part in (layer.qkv, layer.output, layer.up, layer.down)]
+        tables = [
+            table
+            for table in (self.embeddings, self.position_embeddings)
+            if table is not None
+        ]
+        linears = [
+            part
+            for layer in self.layers
+            for part in (layer.qkv, layer.output, layer.up, layer.down)
+        ]
         # All of a model's norms over the residual stream have one form.
-        return Workload(self.attentions, self.head, self.soft_cap, tables, [self.final_norm], linears)
+        return Workload(
+            self.attentions,
+            self.head,
+            self.soft_cap,
+            tables,
+            [self.final_norm],
+            linears,
+        )
 
     def verify(self) -> None:
         """The tests hold each fused family to transformers."""
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
+    def forward(
+        self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor
+    ) -> None:
         kernels = self.kernels
         # Each norm first adds the pending update to the residual stream.
-        residual = kernels.embed(self.embeddings, batch.token_ids, self.embedding_scale)  # [tokens, hidden]
+        residual = kernels.embed(
+            self.embeddings, batch.token_ids, self.embedding_scale
+        )  # [tokens, hidden]
         update = None
         if self.position_embeddings is not None:
             update = kernels.embed(self.position_embeddings, batch.positions)
 
         for layer, cache in zip(self.layers, caches, strict=True):
             x = kernels.norm(residual, layer.attention_norm, update)
-            x = kernels.attend(kernels.linear(x, layer.qkv), layer.attention, cache, batch)
+            x = kernels.attend(
+                kernels.linear(x, layer.qkv), layer.attention, cache, batch
+            )
             if layer is self.layers[-1]:  # no token reads another from here on
                 x, residual = kernels.select(x, rows), kernels.select(residual, rows)
             update = self._project(x, layer.output, layer.output_norm)
             x = kernels.norm(residual, layer.mlp_norm, update)
-            update = self._project(kernels.linear(x, layer.up), layer.down, layer.down_norm)
+            update = self._project(
+                kernels.linear(x, layer.up), layer.down, layer.down_norm
+            )
 
-        kernels.logits(kernels.norm(residual, self.final_norm, update), self.head, self.soft_cap, logits)
+        kernels.logits(
+            kernels.norm(residual, self.final_norm, update),
+            self.head,
+            self.soft_cap,
+            logits,
+        )
 
     def _project(self, x: Tensor, linear: Linear, norm: Norm | None) -> Tensor:
         y = self.kernels.linear(x, linear)

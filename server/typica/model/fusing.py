@@ -15,7 +15,17 @@ from typica.kernels.reference import Kernels
 from typica.model.decoder import FusedDecoder, Layer, ShortRope
 
 # A look at its modules cannot tell whether a family does more in `forward`, so they are named.
-_FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"}
+_FAMILIES = {
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "gpt2",
+}
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu_new": "gelu_tanh",
@@ -29,7 +39,10 @@ def can_fuse(model: PreTrainedModel) -> bool:
 
 
 def fuse(
-    model: PreTrainedModel, attentions: Sequence[Attention], kernels: Kernels, context: int
+    model: PreTrainedModel,
+    attentions: Sequence[Attention],
+    kernels: Kernels,
+    context: int,
 ) -> FusedDecoder:
     """Empties `model` as it goes, so that no more than one layer is ever held twice."""
     config = model.config.get_text_config()
@@ -38,13 +51,24 @@ def fuse(
     activation = _ACTIVATIONS[_activation_name(config)]
 
     def norm(module: Any) -> Norm:
-        weight = module.weight.float() + (1.0 if is_gemma else 0.0)  # Gemma stores its gain less one
+        weight = module.weight.float() + (
+            1.0 if is_gemma else 0.0
+        )  # Gemma stores its gain less one
         bias = module.bias.float().clone() if isinstance(module, nn.LayerNorm) else None
         return Norm(weight, _first(module, "variance_epsilon", "eps"), bias)
 
-    def linear(parts: Sequence[Any], activation: Activation | None = None, gated: bool = False) -> Linear:
-        weight = torch.cat([part.weight.T if isinstance(part, Conv1D) else part.weight for part in parts])
-        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    def linear(
+        parts: Sequence[Any], activation: Activation | None = None, gated: bool = False
+    ) -> Linear:
+        weight = torch.cat(
+            [
+                part.weight.T if isinstance(part, Conv1D) else part.weight
+                for part in parts
+            ]
+        )
+        bias = (
+            None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        )
         return kernels.pack(Linear(weight, bias, activation, gated))
 
     short_rope = _short_rope(config, context)
@@ -57,7 +81,7 @@ def fuse(
         return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
 
     @cache
-    def rotary(*layer_type: str) -> Tensor:
+    def rope_table(*layer_type: str) -> Tensor:
         lengths = [context, short_rope.limit] if short_rope else [context]
         return torch.cat([rotary_for(length, *layer_type) for length in lengths])
 
@@ -65,16 +89,30 @@ def fuse(
         attn, mlp = _first(block, "self_attn", "attn"), block.mlp
         if hasattr(stack, "rotary_emb"):
             per_type = config.model_type == "gemma3_text"
-            attention = replace(attention, rotary=rotary(attn.layer_type) if per_type else rotary())
+            attention = replace(
+                attention,
+                rope_table=rope_table(attn.layer_type) if per_type else rope_table(),
+            )
         if hasattr(attn, "q_norm"):
-            attention = replace(attention, query_norm=norm(attn.q_norm), key_norm=norm(attn.k_norm))
+            attention = replace(
+                attention, query_norm=norm(attn.q_norm), key_norm=norm(attn.k_norm)
+            )
         is_sandwich = hasattr(block, "pre_feedforward_layernorm")
         return Layer(
             attention_norm=norm(_first(block, "input_layernorm", "ln_1")),
-            qkv=linear(_present(attn, "q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn")),
+            qkv=linear(
+                _present(attn, "q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn")
+            ),
             attention=attention,
             output=linear(_present(attn, "o_proj", "c_proj")),
-            mlp_norm=norm(_first(block, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2")),
+            mlp_norm=norm(
+                _first(
+                    block,
+                    "pre_feedforward_layernorm",
+                    "post_attention_layernorm",
+                    "ln_2",
+                )
+            ),
             up=linear(
                 _present(mlp, "gate_proj", "up_proj", "gate_up_proj", "c_fc"),
                 activation,
@@ -92,7 +130,9 @@ def fuse(
         kernels=kernels,
         embeddings=_detached(stack.get_input_embeddings().weight),
         embedding_scale=config.hidden_size**0.5 if is_gemma else 1.0,
-        position_embeddings=_detached(stack.wpe.weight) if hasattr(stack, "wpe") else None,
+        position_embeddings=_detached(stack.wpe.weight)
+        if hasattr(stack, "wpe")
+        else None,
         layers=layers,
         final_norm=norm(_first(stack, "norm", "ln_f")),
         head=kernels.pack(Linear(head.weight.data, head.bias), is_head=True),
@@ -104,7 +144,10 @@ def fuse(
 
 def _short_rope(config: Any, context: int) -> ShortRope | None:
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope" or context <= rope["original_max_position_embeddings"]:
+    if (
+        rope.get("rope_type") != "longrope"
+        or context <= rope["original_max_position_embeddings"]
+    ):
         return None
     return ShortRope(limit=rope["original_max_position_embeddings"], offset=context)
 

@@ -10,13 +10,25 @@ from typica.errors import TypicaError
 from typica.kernels.operands import Attention
 
 
-def _hook(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Any:
+def _hook(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: Any,
+    **options: Any,
+) -> Any:
     """Passes the call on to the `paged_attention` that was given to the model's `forward`."""
     return options["paged_attention"](module, query, key, value, options), None
 
 
 def _hook_with_mask(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
 ) -> Any:
     return _hook(module, query, key, value, attention_mask=attention_mask, **options)
 
@@ -38,13 +50,23 @@ def unsupported(model: PreTrainedModel, reason: str) -> TypicaError:
 def hook_attention(model: PreTrainedModel) -> list[Attention]:
     """Installs the hook, and runs one token to see each layer's attention. Refuses what we cannot apply."""
     config = model.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    if not model.is_backend_compatible() or set(layer_types) - {"full_attention", "sliding_attention"}:
+    layer_types = (
+        getattr(config, "layer_types", None)
+        or ["full_attention"] * config.num_hidden_layers
+    )
+    if not model.is_backend_compatible() or set(layer_types) - {
+        "full_attention",
+        "sliding_attention",
+    }:
         raise unsupported(model, "it has layers other than plain attention")
     layers: list[Attention] = []
 
     def observe(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        options: dict[str, Any],
     ) -> Tensor:
         if options.get("s_aux") is not None:
             raise unsupported(model, "it has attention sinks")
@@ -78,7 +100,9 @@ def hook_attention(model: PreTrainedModel) -> list[Attention]:
     model.set_attn_implementation("typica_probe")
     try:
         model(
-            torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False, paged_attention=observe
+            torch.zeros(1, 1, dtype=torch.long, device=model.device),
+            use_cache=False,
+            paged_attention=observe,
         )
     except (KeyError, TypeError) as error:
         raise unsupported(model, "it passes no options to its attention") from error

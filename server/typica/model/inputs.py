@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 
 from typica.kernels.operands import BLOCK_SIZE, Batch
-from typica.kernels.transfer import Staged
+from typica.kernels.transfer import PinnedBuffer
 
 PADDING_BLOCK = 0
 """Where the tokens that pad a step write their keys and values. No sequence is given it."""
 
 
-class Piece(NamedTuple):
+class InputSlice(NamedTuple):
     """Consecutive tokens of one sequence. An id of `~row` stands for what that row drew in the last step."""
 
     token_ids: Sequence[int]
     start: int
     block_table: "array[int]"
-    rotary_offset: int = 0  # added to its positions, to find their rows of the rotary table
+    rotary_offset: int = (
+        0  # added to its positions, to find their rows of the rotary table
+    )
 
 
 class Shape(NamedTuple):
@@ -39,11 +41,17 @@ class InputBuffers:
 
     def __init__(self, largest: Shape, context: int, device: torch.device) -> None:
         # Token ids, positions, slots, query starts, the tokens whose logits are wanted, and rotary rows.
-        self._vectors = Staged((6, largest.tokens + 1), np.int32, device)
-        self._block_tables = Staged((largest.sequences, math.ceil(context / BLOCK_SIZE)), np.int32, device)
-        self._table_rows = [memoryview(row) for row in self._block_tables.host]  # quicker to fill than arrays
+        self._vectors = PinnedBuffer((6, largest.tokens + 1), np.int32, device)
+        self._block_tables = PinnedBuffer(
+            (largest.sequences, math.ceil(context / BLOCK_SIZE)), np.int32, device
+        )
+        self._table_rows = [
+            memoryview(row) for row in self._block_tables.host
+        ]  # quicker to fill than arrays
 
-    def fill(self, pieces: Sequence[Piece], rows: Sequence[int], shape: Shape) -> None:
+    def fill(
+        self, pieces: Sequence[InputSlice], rows: Sequence[int], shape: Shape
+    ) -> None:
         """Lays the pieces end to end, and pads them to `shape`."""
         id_lists, first_positions, tables, rotary_offsets = zip(*pieces, strict=True)
         counts = list(map(len, id_lists))
@@ -59,7 +67,9 @@ class InputBuffers:
         vectors[...] = 0
         vectors[0, :tokens] = list(chain.from_iterable(id_lists))
         vectors[1, :tokens] = positions
-        vectors[2, :tokens] = self._block_tables.host[sequence_of, blocks] * BLOCK_SIZE + offsets
+        vectors[2, :tokens] = (
+            self._block_tables.host[sequence_of, blocks] * BLOCK_SIZE + offsets
+        )
         vectors[2, tokens:] = PADDING_BLOCK * BLOCK_SIZE
         vectors[3, : len(starts)] = starts
         vectors[3, len(starts) :] = tokens
@@ -76,10 +86,12 @@ class InputBuffers:
         torch.where(ids < 0, drawn, ids, out=ids)
 
     def batch(self, shape: Shape) -> Batch:
-        token_ids, positions, slots, _, _, rotary_rows = self._vectors.tensor[:, : shape.tokens]
+        token_ids, positions, slots, _, _, rope_rows = self._vectors.tensor[
+            :, : shape.tokens
+        ]
         query_starts = self._vectors.tensor[3, : shape.sequences + 1]
         tables = self._block_tables.tensor[: shape.sequences]
-        return Batch(token_ids, positions, slots, query_starts, tables, rotary_rows)
+        return Batch(token_ids, positions, slots, query_starts, tables, rope_rows)
 
     def rows(self, shape: Shape) -> Tensor:
         """The tokens whose logits are wanted."""

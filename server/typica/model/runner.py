@@ -12,7 +12,7 @@ from typica.kernels.comparison import TOLERANCE
 from typica.kernels.operands import KVCache
 from typica.kernels.reference import Step
 from typica.model.decoder import Decoder
-from typica.model.inputs import PADDING_BLOCK, InputBuffers, Piece, Shape
+from typica.model.inputs import PADDING_BLOCK, InputBuffers, InputSlice, Shape
 
 _MAX_PROGRAMS = 256
 # A step with more tokens than this keeps a GPU busy for longer than the host takes to launch it.
@@ -40,17 +40,27 @@ class Runner:
         self._program_for = lru_cache(_MAX_PROGRAMS)(self._capture)
         self._graphs: dict[Shape, Step] = {}
         self._blocks = blocks
-        self._caches = self._shared_caches() if is_trial else kernels.new_caches(decoder.attentions, blocks)
+        self._caches = (
+            self._shared_caches()
+            if is_trial
+            else kernels.new_caches(decoder.attentions, blocks)
+        )
         self._max_rows = kernels.replay_size(max_sequences)
         self._max_tokens = max(max_tokens, self._max_rows)
         largest = Shape(self._max_tokens, self._max_rows, self._max_tokens)
         self._inputs = InputBuffers(largest, context, kernels.device)
-        self.logits = torch.empty(largest.rows, decoder.vocab_size, device=kernels.device)
+        self.logits = torch.empty(
+            largest.rows, decoder.vocab_size, device=kernels.device
+        )
 
-    def run(self, pieces: list[Piece], rows: list[int], last_drawn: Tensor | None) -> None:
+    def run(
+        self, pieces: list[InputSlice], rows: list[int], last_drawn: Tensor | None
+    ) -> None:
         """Starts a step. `self.logits[i]` will follow token `rows[i]` of the pieces, laid end to end."""
         tokens = sum([len(piece.token_ids) for piece in pieces])
-        shape = Shape(tokens, len(pieces), max(len(rows), 1))  # no kernel has to handle an empty matrix
+        shape = Shape(
+            tokens, len(pieces), max(len(rows), 1)
+        )  # no kernel has to handle an empty matrix
         padded = self._padded(tokens, is_decode=tokens == len(pieces))
         if padded in self._graphs and shape.rows <= padded.rows:
             shape = padded
@@ -72,10 +82,19 @@ class Runner:
         if self._replays != "graphs":
             return
         most_tokens = min(self._max_tokens, max(_GRAPH_TOKENS, 2 * self._max_rows))
-        shapes = {self._padded(tokens, is_decode=True) for tokens in range(1, self._max_rows + 1)}
-        shapes |= {self._padded(tokens, is_decode=False) for tokens in range(2, most_tokens + 1)}
+        shapes = {
+            self._padded(tokens, is_decode=True)
+            for tokens in range(1, self._max_rows + 1)
+        }
+        shapes |= {
+            self._padded(tokens, is_decode=False)
+            for tokens in range(2, most_tokens + 1)
+        }
         # The largest go first, so that the others fit in the scratch memory that those leave.
-        fitting = sorted((shape for shape in shapes if shape.tokens <= self._max_tokens), reverse=True)
+        fitting = sorted(
+            (shape for shape in shapes if shape.tokens <= self._max_tokens),
+            reverse=True,
+        )
         self._graphs = {shape: self._checked_graph(shape) for shape in fitting}
 
     @property
@@ -94,7 +113,13 @@ class Runner:
     def _shared_caches(self) -> Sequence[KVCache]:
         attentions = self._decoder.attentions
         kinds = {(layer.kv_heads, layer.head_size): layer for layer in attentions}
-        caches = dict(zip(kinds, self._kernels.new_caches([*kinds.values()], self._blocks), strict=True))
+        caches = dict(
+            zip(
+                kinds,
+                self._kernels.new_caches([*kinds.values()], self._blocks),
+                strict=True,
+            )
+        )
         return [caches[layer.kv_heads, layer.head_size] for layer in attentions]
 
     def _padded(self, tokens: int, *, is_decode: bool) -> Shape:
@@ -112,8 +137,12 @@ class Runner:
         logits.fill_(math.inf)
         graph()
         tolerance = TOLERANCE[self._kernels.dtype]
-        if not torch.allclose(logits, expected, rtol=tolerance, atol=tolerance, equal_nan=True):
-            raise RuntimeError(f"a graph of {shape.tokens} tokens disagrees with the step that it recorded")
+        if not torch.allclose(
+            logits, expected, rtol=tolerance, atol=tolerance, equal_nan=True
+        ):
+            raise RuntimeError(
+                f"a graph of {shape.tokens} tokens disagrees with the step that it recorded"
+            )
         return graph
 
     def _fill_with_probe(self, shape: Shape, seed: int) -> int:
@@ -122,7 +151,10 @@ class Runner:
         id_lists = [[(seed + block) % self._decoder.vocab_size] for block in blocks]
         if shape.tokens > shape.sequences:
             id_lists[-1].append(seed)
-        pieces = [Piece(ids, 0, array("i", [block])) for ids, block in zip(id_lists, blocks, strict=True)]
+        pieces = [
+            InputSlice(ids, 0, array("i", [block]))
+            for ids, block in zip(id_lists, blocks, strict=True)
+        ]
         last_tokens = [index + len(ids) - 1 for index, ids in enumerate(id_lists)]
         self._inputs.fill(pieces, last_tokens, shape)
         return len(pieces)
@@ -132,4 +164,6 @@ class Runner:
 
     def _forward(self, shape: Shape) -> None:
         batch = self._inputs.batch(shape)
-        self._decoder.forward(batch, self._caches, self._inputs.rows(shape), self.logits[: shape.rows])
+        self._decoder.forward(
+            batch, self._caches, self._inputs.rows(shape), self.logits[: shape.rows]
+        )

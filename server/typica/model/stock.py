@@ -28,7 +28,9 @@ class _Head(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = hidden.new_empty((hidden.shape[1], self._size), dtype=torch.float32)
-        self._kernels.logits(hidden[0].to(self._kernels.dtype).contiguous(), self.linear, 0.0, logits)
+        self._kernels.logits(
+            hidden[0].to(self._kernels.dtype).contiguous(), self.linear, 0.0, logits
+        )
         return logits[None]
 
 
@@ -37,11 +39,19 @@ class StockDecoder:
     short_rope = None
 
     def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
-        if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
-            raise unsupported(model, "its positions would depend on the other requests in a batch")
-        self._trial = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=kernels.device)
+        if "longrope" in str(
+            getattr(model.config.get_text_config(), "rope_parameters", "")
+        ):
+            raise unsupported(
+                model, "its positions would depend on the other requests in a batch"
+            )
+        self._trial = torch.arange(
+            _TRIAL_TOKENS, dtype=torch.int32, device=kernels.device
+        )
         with _narrowed_window(model):
-            self._expected = model(self._trial[None].long(), use_cache=False).logits[0, -1].float()
+            self._expected = (
+                model(self._trial[None].long(), use_cache=False).logits[0, -1].float()
+            )
 
         self.kernels, self._model = kernels, model
         self.attentions = hook_attention(model)
@@ -51,11 +61,17 @@ class StockDecoder:
         self.workload = Workload(self.attentions, head.linear)
 
     def verify(self) -> None:
-        error = (self._in_two_steps(self._trial) - self._expected).norm() / self._expected.norm()
+        error = (
+            self._in_two_steps(self._trial) - self._expected
+        ).norm() / self._expected.norm()
         if not error < math.sqrt(torch.finfo(self.kernels.dtype).eps):
-            raise unsupported(self._model, "its logits over a paged cache differ from transformers'")
+            raise unsupported(
+                self._model, "its logits over a paged cache differ from transformers'"
+            )
 
-    def forward(self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor) -> None:
+    def forward(
+        self, batch: Batch, caches: Sequence[KVCache], rows: Tensor, logits: Tensor
+    ) -> None:
         self._forward(self.attentions, batch, caches, rows, logits)
 
     def _forward(
@@ -68,9 +84,18 @@ class StockDecoder:
     ) -> None:
         layers = zip(attentions, caches, strict=True)
 
-        def attend(_module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _options: Any) -> Tensor:
-            qkv = torch.cat([query, key, value], dim=1)[0].transpose(0, 1).flatten(1).contiguous()
-            return self.kernels.attend(qkv, *next(layers), batch).view(1, len(qkv), query.shape[1], -1)
+        def attend(
+            _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _options: Any
+        ) -> Tensor:
+            qkv = (
+                torch.cat([query, key, value], dim=1)[0]
+                .transpose(0, 1)
+                .flatten(1)
+                .contiguous()
+            )
+            return self.kernels.attend(qkv, *next(layers), batch).view(
+                1, len(qkv), query.shape[1], -1
+            )
 
         output = self._model(
             batch.token_ids[None].long(),
@@ -86,14 +111,25 @@ class StockDecoder:
         assert len(tokens) <= BLOCK_SIZE
         window = _stated_window(self._model)
         attentions = [
-            replace(layer, window=min(window, _TRIAL_WINDOW)) if layer.window == window else layer
+            replace(layer, window=min(window, _TRIAL_WINDOW))
+            if layer.window == window
+            else layer
             for layer in self.attentions
         ]
         caches = self.kernels.new_caches(attentions, 1)
         logits = tokens.new_empty((1, self.vocab_size), dtype=torch.float32)
         for part in (tokens[:-1], tokens[-1:]):
-            batch = Batch(part, part, part, part.new_tensor([0, len(part)]), part.new_zeros(1, 1), part)
-            self._forward(attentions, batch, caches, part.new_tensor([len(part) - 1]), logits)
+            batch = Batch(
+                part,
+                part,
+                part,
+                part.new_tensor([0, len(part)]),
+                part.new_zeros(1, 1),
+                part,
+            )
+            self._forward(
+                attentions, batch, caches, part.new_tensor([len(part) - 1]), logits
+            )
         return logits[0]
 
 

@@ -48,7 +48,11 @@ def require_used(name: str, model: PreTrainedModel, unused: Collection[str]) -> 
             "choose the original checkpoint."
         )
     if unused:
-        logger.info("Left out %d tensors that text does not need, such as %s", len(unused), min(unused))
+        logger.info(
+            "Left out %d tensors that text does not need, such as %s",
+            len(unused),
+            min(unused),
+        )
 
 
 def require_finite(name: str, model: PreTrainedModel) -> None:
@@ -58,28 +62,48 @@ def require_finite(name: str, model: PreTrainedModel) -> None:
             if not weight.is_floating_point() or not weight.numel():
                 continue
             if not torch.stack(weight.aminmax()).isfinite().all():
-                remedy = "the checkpoint is damaged, so download it again or choose another"
+                remedy = (
+                    "the checkpoint is damaged, so download it again or choose another"
+                )
                 if weight.dtype == torch.float16:
                     remedy = f"try --dtype float32, in case it overflowed; otherwise {remedy}"
-                raise TypicaError(f"{name} has a weight that is NaN or infinite, in {key}: {remedy}.")
+                raise TypicaError(
+                    f"{name} has a weight that is NaN or infinite, in {key}: {remedy}."
+                )
 
 
 def _text_parts(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The embeddings, the list of layers, the last norm and the head, by their names in the model."""
-    stack = model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+    stack = (
+        model.base_model
+        if model.config.get_text_config() is model.config
+        else model.get_decoder()
+    )
     parts = {*stack.children(), model.get_output_embeddings()}
     return {name: module for name, module in model.named_modules() if module in parts}
 
 
-def _mtp_layers(model: PreTrainedModel, parts: Iterable[str], unused: Iterable[str]) -> set[str]:
+def _mtp_layers(
+    model: PreTrainedModel, parts: Iterable[str], unused: Iterable[str]
+) -> set[str]:
     """DeepSeek and GLM number them after the last layer. Each has a projection called `eh_proj`."""
     config = model.config.get_text_config()
     declared = getattr(config, "num_nextn_predict_layers", None) or 0
-    layers = {f"{part}.{config.num_hidden_layers + index}" for part in parts for index in range(declared)}
-    return layers | {key.removesuffix(".eh_proj.weight") for key in unused if key.endswith(".eh_proj.weight")}
+    layers = {
+        f"{part}.{config.num_hidden_layers + index}"
+        for part in parts
+        for index in range(declared)
+    }
+    return layers | {
+        key.removesuffix(".eh_proj.weight")
+        for key in unused
+        if key.endswith(".eh_proj.weight")
+    }
 
 
 def _lies_in(model: PreTrainedModel, key: str, modules: Iterable[str]) -> bool:
     """Some checkpoints, GPT-2's among them, leave the base model's prefix off their keys."""
     prefixes = tuple(f"{module}." for module in modules)
-    return key.startswith(prefixes) or f"{model.base_model_prefix}.{key}".startswith(prefixes)
+    return key.startswith(prefixes) or f"{model.base_model_prefix}.{key}".startswith(
+        prefixes
+    )

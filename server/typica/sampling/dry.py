@@ -29,7 +29,9 @@ def dry(states: Sequence[SamplingState]) -> Additions:
         allowed,
     )
     log_bases = np.log([params.dry_base for params in settings]).repeat(counts)
-    log_multipliers = np.log([params.dry_multiplier for params in settings]).repeat(counts)
+    log_multipliers = np.log([params.dry_multiplier for params in settings]).repeat(
+        counts
+    )
     exponents = (lengths - allowed.repeat(counts)) * log_bases + log_multipliers
     penalties = np.exp(np.minimum(exponents, math.log(_LARGEST_PENALTY)))
     return Additions(counts, tokens, -penalties.astype(np.float32))
@@ -42,7 +44,11 @@ def _context_of(state: SamplingState) -> "array[int]":
 
 @cached_njit()
 def _all_repeats(
-    contexts: Array, context_starts: Array, breakers: Array, breaker_starts: Array, allowed: Array
+    contexts: Array,
+    context_starts: Array,
+    breakers: Array,
+    breaker_starts: Array,
+    allowed: Array,
 ) -> tuple[Array, Array, Array]:
     """How many tokens would extend a repeat in each context, those tokens, and the repeats' lengths."""
     counts = np.zeros(len(allowed), np.int64)
@@ -65,7 +71,11 @@ def _all_repeats(
 
 @cached_njit()
 def _find_repeats(
-    context: Array, breakers: Array, shortest: int, matches: Array, longest: dict[int, int]
+    context: Array,
+    breakers: Array,
+    shortest: int,
+    matches: Array,
+    longest: dict[int, int],
 ) -> None:
     """Fills `longest`: each token that once followed the context's ending, and the longest that it followed.
 
@@ -78,10 +88,17 @@ def _find_repeats(
     box_start = box_end = 0
     last = context[-1]
     for start in range(1, len(context)):
-        if context[np.uint64(len(context) - 1 - start)] != last:  # unsigned, so Numba need not wrap it around
+        if (
+            context[np.uint64(len(context) - 1 - start)] != last
+        ):  # unsigned, so Numba need not wrap it around
             continue
-        length = min(matches[start - box_start], box_end - start) if start < box_end else 0
-        while start + length < len(backwards) and backwards[length] == backwards[start + length]:
+        length = (
+            min(matches[start - box_start], box_end - start) if start < box_end else 0
+        )
+        while (
+            start + length < len(backwards)
+            and backwards[length] == backwards[start + length]
+        ):
             length += 1
         matches[start] = length
         if start + length > box_end:

@@ -18,7 +18,11 @@ MOST_LISTED_BIASES = 512
 
 def bias(states: Sequence[SamplingState]) -> Additions:
     token_lists, amounts = zip(*[state.params.biases for state in states], strict=True)
-    return Additions(list(map(len, token_lists)), np.concatenate(token_lists), np.concatenate(amounts))
+    return Additions(
+        list(map(len, token_lists)),
+        np.concatenate(token_lists),
+        np.concatenate(amounts),
+    )
 
 
 class Edit(NamedTuple):
@@ -26,5 +30,7 @@ class Edit(NamedTuple):
     rule: Callable[[Sequence[SamplingState]], Additions]
 
 
-BEFORE_PENALTIES = (Edit(lambda params: 0 < len(params.logit_bias) <= MOST_LISTED_BIASES, bias),)
+BEFORE_PENALTIES = (
+    Edit(lambda params: 0 < len(params.logit_bias) <= MOST_LISTED_BIASES, bias),
+)
 AFTER_PENALTIES = (Edit(lambda params: params.dry_multiplier, dry),)

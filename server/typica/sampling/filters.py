@@ -39,28 +39,40 @@ def drop_negligible(rows: Rows) -> None:
 
 
 def top_n_sigma(rows: Rows) -> None:
-    stats, n = rows.kernels.row_stats(rows.logits, counts=True), rows.settings["top_n_sigma"]
+    stats, n = (
+        rows.kernels.row_stats(rows.logits, counts=True),
+        rows.settings["top_n_sigma"],
+    )
     _keep_from(rows, torch.where(n > 0, stats.peak - n * stats.spread, -math.inf))
 
 
 def top_k(rows: Rows) -> None:
     rows.kernels.keep_band(
-        rows.logits, Band(rows.kernels.row_stats(rows.logits).peak, rows.settings["top_k"])
+        rows.logits,
+        Band(rows.kernels.row_stats(rows.logits).peak, rows.settings["top_k"]),
     )
 
 
 def top_p(rows: Rows) -> None:
     stats = rows.kernels.row_stats(rows.logits)
-    rows.kernels.keep_band(rows.logits, Band(stats.peak, rows.settings["top_p"], stats.log_total))
+    rows.kernels.keep_band(
+        rows.logits, Band(stats.peak, rows.settings["top_p"], stats.log_total)
+    )
 
 
 def top_a(rows: Rows) -> None:
     stats = rows.kernels.row_stats(rows.logits)
-    _keep_from(rows, stats.peak + (rows.settings["top_a"].log() + stats.peak - stats.log_total).clamp(max=0))
+    _keep_from(
+        rows,
+        stats.peak
+        + (rows.settings["top_a"].log() + stats.peak - stats.log_total).clamp(max=0),
+    )
 
 
 def min_p(rows: Rows) -> None:
-    _keep_from(rows, rows.kernels.row_stats(rows.logits).peak + rows.settings["min_p"].log())
+    _keep_from(
+        rows, rows.kernels.row_stats(rows.logits).peak + rows.settings["min_p"].log()
+    )
 
 
 def typical(rows: Rows) -> None:
@@ -72,20 +84,27 @@ def typical(rows: Rows) -> None:
         log_total=stats.log_total,
         upper_scale=settings["typical_p_lambda"],
         unscaled=rows.special,
-        also_from=torch.addcmul(stats.mean, settings["typical_p_sigma"], stats.mean - stats.peak),
-        also_below=stats.mean,
+        extra_from=torch.addcmul(
+            stats.mean, settings["typical_p_sigma"], stats.mean - stats.peak
+        ),
+        extra_below=stats.mean,
     )
     rows.kernels.keep_band(rows.logits, band)
 
 
 def xtc(rows: Rows) -> None:
     """Exclude Top Choices, by p-e-w. It stands aside if it would remove a newline or the reply's end."""
-    threshold = rows.kernels.row_stats(rows.logits).log_total + rows.settings["xtc_threshold"].log()
+    threshold = (
+        rows.kernels.row_stats(rows.logits).log_total
+        + rows.settings["xtc_threshold"].log()
+    )
     top_choices = rows.logits.clone()
     _keep_from(replace(rows, logits=top_choices), threshold)
     least = top_choices.nan_to_num_(neginf=math.inf).amin(-1)
     spared = (rows.logits[:, rows.ends_line] > least[:, None]).any(-1)
-    ceiling = torch.where((rows.xtc_coins < rows.settings["xtc_probability"]) & ~spared, least, math.inf)
+    ceiling = torch.where(
+        (rows.xtc_coins < rows.settings["xtc_probability"]) & ~spared, least, math.inf
+    )
     rows.kernels.keep_between(rows.logits, torch.full_like(ceiling, -math.inf), ceiling)
 
 
@@ -98,7 +117,9 @@ def _dynamic_temperature(rows: Rows, when: str) -> None:
     stats, settings = rows.kernels.row_stats(rows.logits, counts=True), rows.settings
     share = (stats.entropy / stats.alive.clamp(min=2).log()).clamp(0, 1).nan_to_num()
     dynamic = torch.lerp(
-        settings["dynatemp_min"], settings["dynatemp_max"], share ** settings["dynatemp_exponent"]
+        settings["dynatemp_min"],
+        settings["dynatemp_max"],
+        share ** settings["dynatemp_exponent"],
     )
     settings[f"{when}_temperature"] = torch.where(
         settings[f"{when}_dynamic"] > 0, dynamic, settings[f"{when}_temperature"]
@@ -141,7 +162,9 @@ def settings_of(params: SamplingParams) -> dict[str, float]:
     source = OFF if params.temperature == 0 else params.__dict__
     settings = {name: float(source[name]) for name in _NUMERIC_FIELDS}
     # With no filter between them the two places are the same, and the late one is free.
-    is_early = not params.temperature_last and any(settings[name] != OFF[name] for name in _FILTERS)
+    is_early = not params.temperature_last and any(
+        settings[name] != OFF[name] for name in _FILTERS
+    )
     is_dynamic = bool(settings["dynamic_temperature"])
     return settings | {
         "early_temperature": params.temperature if is_early else 1.0,

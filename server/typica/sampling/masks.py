@@ -23,7 +23,9 @@ def token_set(tokens: Iterable[int] | Array) -> TokenSet:
 def mask_without(banned: TokenSet, vocab_size: int) -> Array:
     """The rest of the vocabulary, in the form that `keep_allowed` reads."""
     allowed = ((1 << vocab_size) - 1) & ~banned
-    return np.frombuffer(allowed.to_bytes(4 * math.ceil(vocab_size / 32), "little"), np.int32)
+    return np.frombuffer(
+        allowed.to_bytes(4 * math.ceil(vocab_size / 32), "little"), np.int32
+    )
 
 
 class Bans:
@@ -46,7 +48,9 @@ class Bans:
             early |= token_set(end_of_sequence) | token_set(stop_ids)
         self.usual = self._mask(usual)
         self.before_min_tokens = self._mask(early)
-        self.at_the_end = self._mask(always)  # for a reply whose grammar allows nothing more
+        self.at_the_end = self._mask(
+            always
+        )  # for a reply whose grammar allows nothing more
 
     def _mask(self, banned: TokenSet) -> Array | None:
         return mask_without(banned, self.vocab_size) if banned else None

@@ -27,7 +27,9 @@ from pydantic import (
 DEFAULT_TYPICAL_P = 0.35
 TYPICAL_EXTENSIONS = ("typical_p_sigma", "typical_p_lambda", "typical_p_delta")
 SET_BY_DYNATEMP_RANGE = ("dynamic_temperature", "dynatemp_min", "dynatemp_max")
-_LEAST_BIAS = -1e6  # a lower one removes a token no more surely, and its square may overflow float32
+_LEAST_BIAS = (
+    -1e6
+)  # a lower one removes a token no more surely, and its square may overflow float32
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -38,14 +40,22 @@ _MinusOneIsOff = BeforeValidator(lambda value: 0 if value == -1 else value)
 _SWITCH_OF = {
     "repetition_penalty_range": "repetition_penalty",
     **dict.fromkeys(
-        ["dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"], "dry_multiplier"
+        [
+            "dry_base",
+            "dry_allowed_length",
+            "dry_penalty_last_n",
+            "dry_sequence_breakers",
+        ],
+        "dry_multiplier",
     ),
-    **dict.fromkeys(["dynatemp_min", "dynatemp_max", "dynatemp_exponent"], "dynamic_temperature"),
+    **dict.fromkeys(
+        ["dynatemp_min", "dynatemp_max", "dynatemp_exponent"], "dynamic_temperature"
+    ),
     "xtc_threshold": "xtc_probability",
 }
 
 
-def also(*names: str) -> dict[str, Any]:
+def aliases(*names: str) -> dict[str, Any]:
     """Field options for a name and its aliases. Of those that are sent, the first wins."""
     return {"validation_alias": AliasChoices(*names)}
 
@@ -64,7 +74,8 @@ def _read_bias(bias: Any) -> Any:
 
 
 Bias = Annotated[
-    Annotated[float, Field(le=100), Tag("[amount]")] | Annotated[Literal[False], Tag("[ban]")],
+    Annotated[float, Field(le=100), Tag("[amount]")]
+    | Annotated[Literal[False], Tag("[ban]")],
     Discriminator(lambda bias: "[ban]" if bias is False else "[amount]"),
     BeforeValidator(_read_bias),
 ]
@@ -77,8 +88,14 @@ def _biases_by_token(value: Any) -> Any:
         return pairs
     biases: dict[str, Any] = {}
     for pair in pairs:
-        if not isinstance(pair, list) or len(pair) != 2 or not isinstance(pair[1], int | float):
-            raise ValueError("each item should be a pair of a token id and a number or false")
+        if (
+            not isinstance(pair, list)
+            or len(pair) != 2
+            or not isinstance(pair[1], int | float)
+        ):
+            raise ValueError(
+                "each item should be a pair of a token id and a number or false"
+            )
         token = str(pair[0])
         bias = _read_bias(pair[1])
         earlier = biases.get(token, 0)
@@ -93,9 +110,13 @@ def _split_ids(value: Any) -> Any:
 
 
 class SamplingParams(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True, frozen=True)
+    model_config = ConfigDict(
+        allow_inf_nan=False, use_attribute_docstrings=True, frozen=True
+    )
 
-    typical_p: float = Field(1.0, ge=0, le=1, **also("typical_p", "typical", "typ_p"))
+    typical_p: float = Field(
+        1.0, ge=0, le=1, **aliases("typical_p", "typical", "typ_p")
+    )
     """τ: keep the tokens whose surprisal is nearest the entropy, until they hold this much probability.
     It is 0.35 when it is not sent and σ, λ or δ is."""
     typical_p_sigma: float = Field(0.0, ge=0, le=100)
@@ -105,22 +126,30 @@ class SamplingParams(BaseModel):
     typical_p_delta: float = Field(0.0, ge=-10, le=10)
     """δ: move the centre by this many nats; positive favours rarer tokens. Useful: 0 to 0.5."""
 
-    temperature: float = Field(1.0, ge=0, le=100, **also("temperature", "temp"))
+    temperature: float = Field(1.0, ge=0, le=100, **aliases("temperature", "temp"))
     """Divides the logits. 0 takes the likeliest token after bans and penalties."""
     temperature_last: bool = False
     """Apply temperature after the filters, not before."""
     dynamic_temperature: bool = False
     """Set each token's temperature from the entropy, between `dynatemp_min` and `dynatemp_max`."""
-    dynatemp_min: float = Field(1.0, ge=0, le=100, **also("dynatemp_min", "dynatemp_low"))
+    dynatemp_min: float = Field(
+        1.0, ge=0, le=100, **aliases("dynatemp_min", "dynatemp_low")
+    )
     """The dynamic temperature when one token is certain."""
-    dynatemp_max: float = Field(1.0, ge=0, le=100, **also("dynatemp_max", "dynatemp_high"))
+    dynatemp_max: float = Field(
+        1.0, ge=0, le=100, **aliases("dynatemp_max", "dynatemp_high")
+    )
     """The dynamic temperature when all candidates are equally likely."""
-    dynatemp_exponent: float = Field(1.0, ge=0, le=100, **also("dynatemp_exponent", "temp_exponent"))
+    dynatemp_exponent: float = Field(
+        1.0, ge=0, le=100, **aliases("dynatemp_exponent", "temp_exponent")
+    )
     """The power to which the entropy's share of its maximum is raised."""
     dynatemp_range: float = Field(0.0, ge=0, le=100)
     """Dynamic temperature over `temperature` ± this, unless `dynamic_temperature` is sent."""
 
-    top_n_sigma: Annotated[float, _MinusOneIsOff] = Field(0.0, ge=0, le=100, **also("top_n_sigma", "nsigma"))
+    top_n_sigma: Annotated[float, _MinusOneIsOff] = Field(
+        0.0, ge=0, le=100, **aliases("top_n_sigma", "nsigma")
+    )
     """Keep the logits within this many standard deviations of the largest."""
     top_k: Annotated[int, _MinusOneIsOff] = Field(0, ge=0, lt=2**31)
     """Keep this many of the likeliest tokens. -1 is off too."""
@@ -136,15 +165,22 @@ class SamplingParams(BaseModel):
     """The probability from which XTC counts a token as a top choice."""
 
     repetition_penalty: float = Field(
-        1.0, ge=0.01, le=100, **also("repetition_penalty", "repeat_penalty", "rep_pen")
+        1.0,
+        ge=0.01,
+        le=100,
+        **aliases("repetition_penalty", "repeat_penalty", "rep_pen"),
     )
     """Divides the positive logits, and multiplies the negative, of tokens in the prompt or the reply."""
     repetition_penalty_range: Annotated[int, _MinusOneIsOff] = Field(
         0,
         ge=0,
         lt=2**31,
-        **also(
-            "repetition_penalty_range", "rep_pen_range", "repeat_last_n", "penalty_range", "repetition_range"
+        **aliases(
+            "repetition_penalty_range",
+            "rep_pen_range",
+            "repeat_last_n",
+            "penalty_range",
+            "repetition_range",
         ),
     )
     """How many tokens that penalty looks back; 0 or -1 for the whole context.
@@ -162,24 +198,35 @@ class SamplingParams(BaseModel):
     dry_allowed_length: int = Field(2, ge=0, lt=2**31)
     """The longest repeat that goes unpenalised."""
     dry_penalty_last_n: Annotated[int, _MinusOneIsOff] = Field(
-        0, ge=0, lt=2**31, **also("dry_penalty_last_n", "dry_range")
+        0, ge=0, lt=2**31, **aliases("dry_penalty_last_n", "dry_range")
     )
     """How many tokens DRY looks back; 0 or -1 for the whole context."""
-    dry_sequence_breakers: Annotated[Strings, BeforeValidator(from_json_text)] = ["\n", ":", '"', "*"]
+    dry_sequence_breakers: Annotated[Strings, BeforeValidator(from_json_text)] = [
+        "\n",
+        ":",
+        '"',
+        "*",
+    ]
     """Strings whose last token ends a repeat: a list, or a string that holds a JSON list."""
 
-    logit_bias: Annotated[dict[TokenId, Bias], Field(fail_fast=True), BeforeValidator(_biases_by_token)] = {}
+    logit_bias: Annotated[
+        dict[TokenId, Bias], Field(fail_fast=True), BeforeValidator(_biases_by_token)
+    ] = {}
     """Added to the logits of these token ids: any number up to 100, or `false` for a ban.
     An object, or a list of `[id, bias]` pairs."""
     custom_token_bans: Annotated[TokenIds, BeforeValidator(_split_ids)] = []
     """Token ids that are never drawn: a list, or a string with commas between them."""
     banned_strings: Strings = []
     """Phrases that never reach the reply, in any letter case: the server goes back and draws again."""
-    ban_eos_token: bool = Field(False, **also("ban_eos_token", "use_default_badwordsids"))
+    ban_eos_token: bool = Field(
+        False, **aliases("ban_eos_token", "use_default_badwordsids")
+    )
     """Never draw an end-of-sequence token."""
-    ignore_eos: bool = Field(False, **also("ignore_eos", "bypass_eos"))
+    ignore_eos: bool = Field(False, **aliases("ignore_eos", "bypass_eos"))
     """Go on past an end-of-sequence token."""
-    min_tokens: int = Field(0, ge=0, lt=2**31, **also("min_tokens", "min_new_tokens"))
+    min_tokens: int = Field(
+        0, ge=0, lt=2**31, **aliases("min_tokens", "min_new_tokens")
+    )
     """Draw no end-of-sequence token, and heed no stop string, before this many tokens."""
 
     bpe_dropout: float = Field(0.0, ge=0, le=1)
@@ -207,12 +254,15 @@ class SamplingParams(BaseModel):
     @cached_property
     def biases(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         amounts = (
-            -math.inf if bias is False else max(bias, _LEAST_BIAS) for bias in self.logit_bias.values()
+            -math.inf if bias is False else max(bias, _LEAST_BIAS)
+            for bias in self.logit_bias.values()
         )
         return np.fromiter(self.logit_bias, np.int32), np.fromiter(amounts, np.float32)
 
     def sent_sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set if name in OFF}
+        return {
+            name: getattr(self, name) for name in self.model_fields_set if name in OFF
+        }
 
     def with_implied(self) -> Self:
         """Fills in what some fields imply for others that were not sent."""
@@ -223,7 +273,11 @@ class SamplingParams(BaseModel):
             implied["dynamic_temperature"] = True
             implied["dynatemp_min"] = max(0.0, self.temperature - self.dynatemp_range)
             implied["dynatemp_max"] = self.temperature + self.dynatemp_range
-        return self.model_copy(update={k: v for k, v in implied.items() if k not in self.model_fields_set})
+        return self.model_copy(
+            update={k: v for k, v in implied.items() if k not in self.model_fields_set}
+        )
 
 
-OFF: dict[str, Any] = {name: field.default for name, field in SamplingParams.model_fields.items()}
+OFF: dict[str, Any] = {
+    name: field.default for name, field in SamplingParams.model_fields.items()
+}

@@ -18,7 +18,11 @@ from typica.sampling.state import SamplingState
 
 
 def has_penalties(params: SamplingParams) -> bool:
-    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
+    return (
+        params.repetition_penalty != 1
+        or params.frequency_penalty != 0
+        or params.presence_penalty != 0
+    )
 
 
 class Penaliser:
@@ -29,7 +33,9 @@ class Penaliser:
         self._tables = torch.empty(2, slots, vocab_size, device=kernels.device)
         self._last_seen, self._counts = self._tables
         self._slot_of: dict[SamplingState, int] = {}
-        self._free_slots = list(reversed(range(slots)))  # the same few are reused, to touch the least memory
+        self._free_slots = list(
+            reversed(range(slots))
+        )  # the same few are reused, to touch the least memory
         # For each slot: how many tokens it has taken in, and its sequence's settings.
         self._recorded = np.zeros(slots, np.int64)
         self._prompt_lengths = np.zeros(slots, np.int64)
@@ -47,7 +53,9 @@ class Penaliser:
         self._token_lists = [state.tokens for state in states]
         if states:
             self._slots = np.array([self._slot_of[state] for state in states])
-            self._places = upload(np.array([rows, self._slots], np.int32), self._kernels.device)
+            self._places = upload(
+                np.array([rows, self._slots], np.int32), self._kernels.device
+            )
 
     def apply(self, logits: Tensor) -> None:
         if not self._token_lists:
@@ -58,16 +66,24 @@ class Penaliser:
         since = np.where(ranges > 0, np.maximum(lengths - ranges, 0), 0)
         numbers = np.vstack([since, self._amounts[:, self._slots]], dtype=np.float32)
         each_row = [*self._places, *upload(numbers, self._kernels.device)]
-        self._kernels.penalise(logits, Penalties._make([*each_row, self._last_seen, self._counts]))
+        self._kernels.penalise(
+            logits, Penalties._make([*each_row, self._last_seen, self._counts])
+        )
 
     def _new_slot(self, state: SamplingState) -> int:
         slot = self._free_slots.pop()
         params = state.params
-        self._recorded[slot] = -1  # no length follows from this, so the slot is filled afresh
+        self._recorded[
+            slot
+        ] = -1  # no length follows from this, so the slot is filled afresh
         self._prompt_lengths[slot] = state.prompt_length
         self._ranges[slot] = params.repetition_penalty_range
         self._spared[slot] = -1 if params.penalize_nl else state.newline
-        self._amounts[:, slot] = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self._amounts[:, slot] = (
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
         return slot
 
     def _record(self, lengths: Array) -> None:
@@ -80,7 +96,15 @@ class Penaliser:
             slot = self._slots[index]
             length = lengths[index]
             self._tables[:, slot].zero_()
-            entries.append(np.array([np.full(length, slot), self._token_lists[index], np.arange(length) + 1]))
+            entries.append(
+                np.array(
+                    [
+                        np.full(length, slot),
+                        self._token_lists[index],
+                        np.arange(length) + 1,
+                    ]
+                )
+            )
         self._enter(*np.concatenate(entries, axis=1))
 
     def _enter(self, slots: Array, tokens: Array, ordinals: Array) -> None:

@@ -30,7 +30,9 @@ def stream_of(seed: int, digest: bytes) -> int:
     return int.from_bytes(hashlib.sha256(key).digest()[:8])
 
 
-def random_words(streams: Array, places: Array, retries: Array, purpose: Purpose) -> Array:
+def random_words(
+    streams: Array, places: Array, retries: Array, purpose: Purpose
+) -> Array:
     """Two 32-bit words for each row, from SplitMix64. The arrays are uint64."""
     counters = (retries << 32) + places * len(Purpose) + int(purpose)
     bits = streams + counters * _GOLDEN_GAMMA

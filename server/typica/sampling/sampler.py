@@ -11,13 +11,18 @@ import torch
 from torch import Tensor
 
 from typica.kernels.reference import Kernels
-from typica.kernels.transfer import Array, Staged, upload
-from typica.sampling.edits import AFTER_PENALTIES, BEFORE_PENALTIES, MOST_LISTED_BIASES, Edit
+from typica.kernels.transfer import Array, PinnedBuffer, upload
+from typica.sampling.edits import (
+    AFTER_PENALTIES,
+    BEFORE_PENALTIES,
+    MOST_LISTED_BIASES,
+    Edit,
+)
 from typica.sampling.filters import STAGES, Rows, settings_of
 from typica.sampling.params import SamplingParams
 from typica.sampling.penalties import Penaliser, has_penalties
 from typica.sampling.randomness import Purpose, random_words
-from typica.sampling.state import NotableTokens, SamplingState
+from typica.sampling.state import SamplingState, SpecialIds
 
 _EDITS = BEFORE_PENALTIES + AFTER_PENALTIES
 _IDLE = settings_of(SamplingParams(temperature=0))  # for a row that nobody reads
@@ -34,7 +39,11 @@ class _Plan(NamedTuple):
     def of(cls, state: SamplingState) -> "_Plan":
         params = state.params
         settings = np.array(list(settings_of(params).values()), np.float32)
-        switches = [state.may_be_masked, len(params.logit_bias) > MOST_LISTED_BIASES, has_penalties(params)]
+        switches = [
+            state.may_be_masked,
+            len(params.logit_bias) > MOST_LISTED_BIASES,
+            has_penalties(params),
+        ]
         switches += [bool(edit.is_on(params)) for edit in _EDITS]
         return cls(settings.tobytes(), bytes(switches))
 
@@ -42,18 +51,27 @@ class _Plan(NamedTuple):
 class Sampler:
     """Turns rows of logits into tokens, each row under its own sequence's settings."""
 
-    def __init__(self, kernels: Kernels, logits: Tensor, notable: NotableTokens, *, max_rows: int) -> None:
+    def __init__(
+        self, kernels: Kernels, logits: Tensor, notable: SpecialIds, *, max_rows: int
+    ) -> None:
         """Works in place on the first rows of `logits`."""
         self._kernels = kernels
         self._logits = logits
         device = kernels.device
         vocab_size = logits.shape[1]
-        self._settings = Staged((len(_IDLE), max_rows), np.float32, device)
-        self._keys = Staged((max_rows, 2), np.int32, device)
-        self._coins = Staged((max_rows,), np.float32, device)
-        self._allowed = Staged((max_rows, math.ceil(vocab_size / 32)), np.int32, device)
-        self._special = upload(np.isin(np.arange(vocab_size), list(notable.special)).astype(np.uint8), device)
-        self._ends_line = upload(np.array([notable.newline, *notable.end_of_sequence], np.int64), device)
+        self._settings = PinnedBuffer((len(_IDLE), max_rows), np.float32, device)
+        self._keys = PinnedBuffer((max_rows, 2), np.int32, device)
+        self._coins = PinnedBuffer((max_rows,), np.float32, device)
+        self._allowed = PinnedBuffer(
+            (max_rows, math.ceil(vocab_size / 32)), np.int32, device
+        )
+        self._special = upload(
+            np.isin(np.arange(vocab_size), list(notable.special)).astype(np.uint8),
+            device,
+        )
+        self._ends_line = upload(
+            np.array([notable.newline, *notable.end_of_sequence], np.int64), device
+        )
         self._penaliser = Penaliser(kernels, max_rows, vocab_size)
         self.drawn = torch.zeros(max_rows, dtype=torch.int32, device=device)
         self._states: list[SamplingState | None] = []
@@ -77,12 +95,20 @@ class Sampler:
 
         settings = self._settings_by_name.copy()
         rows = Rows(
-            self._kernels, logits, settings, self._coins.tensor[:count], self._special, self._ends_line
+            self._kernels,
+            logits,
+            settings,
+            self._coins.tensor[:count],
+            self._special,
+            self._ends_line,
         )
         for name in self._stages:
             STAGES[name](rows)
         self._kernels.draw(
-            logits, self._keys.tensor[:count], settings["late_temperature"], self.drawn[:count]
+            logits,
+            self._keys.tensor[:count],
+            settings["late_temperature"],
+            self.drawn[:count],
         )
 
     def survivors(self, rows: Tensor) -> Tensor:
@@ -92,18 +118,28 @@ class Sampler:
         is_greedy = self._settings_by_name["is_greedy"][rows] > 0
         chosen = logits.gather(1, drawn)
         ceiling = torch.full_like(chosen[:, 0], math.inf)
-        self._kernels.keep_between(logits, torch.where(is_greedy, math.inf, -ceiling), ceiling)
+        self._kernels.keep_between(
+            logits, torch.where(is_greedy, math.inf, -ceiling), ceiling
+        )
         return logits.scatter_(1, drawn, chosen)
 
     def _arrange(self, states: list[SamplingState | None]) -> None:
         """All that changes only when the batch does."""
         self._states = list(states)
-        self._live_rows = np.array([row for row, state in enumerate(states) if state is not None], np.int64)
+        self._live_rows = np.array(
+            [row for row, state in enumerate(states) if state is not None], np.int64
+        )
         self._live = live = [state for state in states if state is not None]
-        self._plans = {state: self._plans.get(state) or _Plan.of(state) for state in live}
+        self._plans = {
+            state: self._plans.get(state) or _Plan.of(state) for state in live
+        }
         self._streams = np.array([state.stream for state in live], np.uint64)
-        settings, switches = (b"".join(parts) for parts in zip(*self._plans.values(), strict=True))
-        self._arrange_settings(np.frombuffer(settings, np.float32).reshape(len(live), -1))
+        settings, switches = (
+            b"".join(parts) for parts in zip(*self._plans.values(), strict=True)
+        )
+        self._arrange_settings(
+            np.frombuffer(settings, np.float32).reshape(len(live), -1)
+        )
         is_masked, is_biased, is_penalised, *is_edited = (
             np.frombuffer(switches, bool).reshape(len(live), -1).T
         )
@@ -119,11 +155,15 @@ class Sampler:
         self._settings.host.T[:] = _IDLE_VALUES
         self._settings.host.T[self._live_rows] = settings
         self._settings.send(slice(None))
-        self._settings_by_name = dict(zip(_IDLE, self._settings.tensor[:, : len(self._states)], strict=True))
+        self._settings_by_name = dict(
+            zip(_IDLE, self._settings.tensor[:, : len(self._states)], strict=True)
+        )
 
     def _members(self, is_member: Array) -> tuple[Array, list[SamplingState]]:
         """The rows and states of some of the live sequences."""
-        return self._live_rows[is_member], [self._live[index] for index in is_member.nonzero()[0].tolist()]
+        return self._live_rows[is_member], [
+            self._live[index] for index in is_member.nonzero()[0].tolist()
+        ]
 
     def _arrange_bias_rows(self, rows: Array, states: list[SamplingState]) -> None:
         device = self._kernels.device
@@ -154,13 +194,19 @@ class Sampler:
         if len(tokens):
             cells = rows.repeat(counts) * self._logits.shape[1] + tokens
             device = self._kernels.device
-            self._logits.view(-1).index_add_(0, upload(cells, device), upload(amounts, device))
+            self._logits.view(-1).index_add_(
+                0, upload(cells, device), upload(amounts, device)
+            )
 
     def _stage_randomness(self) -> None:
-        places = np.array([len(state.tokens) - state.prompt_length for state in self._live], np.uint64)
+        places = np.array(
+            [len(state.tokens) - state.prompt_length for state in self._live], np.uint64
+        )
         retries = np.array([state.retries for state in self._live], np.uint64)
         rows = slice(len(self._states))
-        self._keys.host[self._live_rows] = random_words(self._streams, places, retries, Purpose.DRAW)
+        self._keys.host[self._live_rows] = random_words(
+            self._streams, places, retries, Purpose.DRAW
+        )
         self._keys.send(rows)
         if "xtc_probability" in self._stages:
             words = random_words(self._streams, places, retries, Purpose.XTC)

@@ -14,18 +14,26 @@ from typica.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
-class NotableTokens:
+class SpecialIds:
     end_of_sequence: frozenset[int]
     special: frozenset[int]  # λ leaves these unscaled; they include the first
     newline: int
 
     @classmethod
     def within(
-        cls, vocab_size: int, end_ids: Iterable[int | None], special: Iterable[int], newline: int
+        cls,
+        vocab_size: int,
+        end_ids: Iterable[int | None],
+        special: Iterable[int],
+        newline: int,
     ) -> Self:
         """Leaves out the ids that the model has no logit for."""
-        ends = frozenset(token for token in end_ids if token is not None and 0 <= token < vocab_size)
-        return cls(ends, ends | {token for token in special if token < vocab_size}, newline)
+        ends = frozenset(
+            token for token in end_ids if token is not None and 0 <= token < vocab_size
+        )
+        return cls(
+            ends, ends | {token for token in special if token < vocab_size}, newline
+        )
 
 
 class Constraint(Protocol):
@@ -73,12 +81,17 @@ class SamplingState:
 
     @property
     def may_be_masked(self) -> bool:
-        return bool(self.constraint or self.params.banned_strings) or self.bans.before_min_tokens is not None
+        return (
+            bool(self.constraint or self.params.banned_strings)
+            or self.bans.before_min_tokens is not None
+        )
 
     def allowed(self) -> Array | None:
         """The mask of the tokens that may be drawn next, or None if all may."""
         is_early = self.generated < self.params.min_tokens
-        mask = self._narrowed(self.bans.before_min_tokens if is_early else self.bans.usual)
+        mask = self._narrowed(
+            self.bans.before_min_tokens if is_early else self.bans.usual
+        )
         if self.constraint and mask is not None and not mask.any():
             return self._narrowed(self.bans.at_the_end)
         return mask

@@ -12,14 +12,22 @@ _CONVERSATION = [
 ]
 
 
-def template_starts_with_bos(tokenizer: PreTrainedTokenizerFast, template: str | None = None) -> bool:
+def template_starts_with_bos(
+    tokenizer: PreTrainedTokenizerFast, template: str | None = None
+) -> bool:
     """A token that opens every turn, such as SmolLM2's `<|im_start|>`, marks a turn and does not count."""
     bos = tokenizer.bos_token
     if not bos:
         return False
     try:
-        rendered = str(tokenizer.apply_chat_template(_CONVERSATION, chat_template=template, tokenize=False))
-    except Exception:  # there may be no template, and one that there is can raise anything
+        rendered = str(
+            tokenizer.apply_chat_template(
+                _CONVERSATION, chat_template=template, tokenize=False
+            )
+        )
+    except (
+        Exception
+    ):  # there may be no template, and one that there is can raise anything
         return False
     between_turns = rendered.partition(_QUESTION)[2].partition(_ANSWER)[0]
     # Where BOS is also EOS it stands between turns because it closes them, and so follows the last too.

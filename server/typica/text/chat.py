@@ -22,17 +22,27 @@ Message = dict[str, Any]
 # Texts that pass through a template unharmed, and that no client can guess.
 _BREAK, _PROBE = (f"{secrets.randbits(96):032d}" for _ in range(2))
 _TRIAL_ROLES = [["user"], ["system", "user"], ["user", "assistant", "user"]]
-_THINKING_TAGS = {"<think>", "</think>"}  # templates look for these in what the model said earlier
-_WINDOW = 2**16  # characters that are searched at a time: a search holds the interpreter
+_THINKING_TAGS = {
+    "<think>",
+    "</think>",
+}  # templates look for these in what the model said earlier
+_WINDOW = (
+    2**16
+)  # characters that are searched at a time: a search holds the interpreter
 
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, encoder: PromptEncoder, override: str | None
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        encoder: PromptEncoder,
+        override: str | None,
     ) -> None:
         self._tokenizer, self._encoder, self._override = tokenizer, encoder, override
         templates = (tokenizer.chat_template or "") if override is None else override
-        self.source: str = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self.source: str = (
+            "".join(templates.values()) if isinstance(templates, dict) else templates
+        )
         # Some models mark turns with added tokens that they do not call special.
         controls = {
             added.content
@@ -53,12 +63,17 @@ class ChatTemplate:
 
     @cached_property
     def shows_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+        parameters = {
+            "type": "object",
+            "properties": {"x": {"type": "string", "description": "x"}},
+        }
         tool = {
             "type": "function",
             "function": {"name": _PROBE, "description": "x", "parameters": parameters},
         }
-        return _PROBE in self._render([{"role": "user", "content": "x"}], [tool], {}, continues=False)
+        return _PROBE in self._render(
+            [{"role": "user", "content": "x"}], [tool], {}, continues=False
+        )
 
     def encode(
         self,
@@ -73,7 +88,10 @@ class ChatTemplate:
     ) -> Encoded:
         """A control token that a client typed is cut in two, so that the tokenizer cannot see it."""
         if reserved := self._reserved.intersection(variables or ()):
-            raise RequestError(f"chat_template_kwargs cannot set `{min(reserved)}`.", "chat_template_kwargs")
+            raise RequestError(
+                f"chat_template_kwargs cannot set `{min(reserved)}`.",
+                "chat_template_kwargs",
+            )
         allowance = _Allowance(limit)
         messages = [self._disarm(message, allowance) for message in messages]
         tools, variables = self._controls.broken([tools, variables or {}], allowance)
@@ -88,17 +106,28 @@ class ChatTemplate:
 
         # The cut is a real special token while the text is tokenized, and is dropped afterwards.
         parts = rendered.split(_BREAK)
-        part_ends = itertools.accumulate(len(part) + len(self._separator) for part in parts[:-1])
+        part_ends = itertools.accumulate(
+            len(part) + len(self._separator) for part in parts[:-1]
+        )
         cuts = {end - len(self._separator) for end in part_ends}
-        encoding = self._encoder.encoding(self._separator.join(parts), limit + len(cuts))
+        encoding = self._encoder.encoding(
+            self._separator.join(parts), limit + len(cuts)
+        )
         ids = encoding.ids
         spans = self._message_spans(messages, render, rendered) if for_dropout else []
         words: list[int | None] = [None] * len(ids)
         for index in _tokens_within(encoding.offsets, spans) if spans else ():
             words[index] = encoding.token_to_word(index)
         if cuts:
-            separator, offsets = self._tokenizer.convert_tokens_to_ids(self._separator), encoding.offsets
-            kept = [i for i, token in enumerate(ids) if token != separator or offsets[i][0] not in cuts]
+            separator, offsets = (
+                self._tokenizer.convert_tokens_to_ids(self._separator),
+                encoding.offsets,
+            )
+            kept = [
+                i
+                for i, token in enumerate(ids)
+                if token != separator or offsets[i][0] not in cuts
+            ]
             ids, words = [ids[i] for i in kept], [words[i] for i in kept]
         return Encoded(ids, words, "".join(parts))
 
@@ -113,7 +142,10 @@ class ChatTemplate:
         if not self.source.strip():
             raise TypicaError(f"{name} is empty: {remedy}.")
         for roles in _TRIAL_ROLES:
-            messages = [{"role": role, "content": f"{_PROBE}{turn}"} for turn, role in enumerate(roles)]
+            messages = [
+                {"role": role, "content": f"{_PROBE}{turn}"}
+                for turn, role in enumerate(roles)
+            ]
             try:
                 rendered = self._render(messages, None, {}, continues=False)
             except RequestError as error:
@@ -124,14 +156,24 @@ class ChatTemplate:
                 continue
             for message in messages:
                 if message["content"] not in rendered:
-                    raise TypicaError(f"{name} leaves out the text of {message['role']} messages: {remedy}.")
+                    raise TypicaError(
+                        f"{name} leaves out the text of {message['role']} messages: {remedy}."
+                    )
 
     def _message_spans(
-        self, messages: list[Message], render: Callable[[list[Message]], str], rendered: str
+        self,
+        messages: list[Message],
+        render: Callable[[list[Message]], str],
+        rendered: str,
     ) -> list[Span]:
         """Where the messages' own text stands in the prompt, as it is tokenized."""
         marker = MessageMarker(_THINKING_TAGS)
-        marked = render([message | {"content": marker.marked(message["content"])} for message in messages])
+        marked = render(
+            [
+                message | {"content": marker.marked(message["content"])}
+                for message in messages
+            ]
+        )
         spans = marker.spans(marked, rendered)
         breaks = [match.start() for match in re.finditer(_BREAK, rendered)]
         shrinkage = len(_BREAK) - len(self._separator)
@@ -176,7 +218,9 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             reason = MARK.sub("", str(error)).replace(_BREAK, "")[:500]
-            raise RequestError(f"The chat template refused the conversation: {reason}", "messages") from None
+            raise RequestError(
+                f"The chat template refused the conversation: {reason}", "messages"
+            ) from None
         return str(rendered)
 
 
@@ -196,25 +240,35 @@ class _Controls:
     def __init__(self, tokens: set[str]) -> None:
         branches = _by_first_character(token for token in tokens if len(token) > 1)
         self._first_character = re.compile(
-            "|".join(f"{first}(?={_any_of(rests)})" for first, rests in branches) or "(?!)"
+            "|".join(f"{first}(?={_any_of(rests)})" for first, rests in branches)
+            or "(?!)"
         )
         self._longest = max(map(len, tokens), default=0)
 
     def broken(self, value: Any, allowance: _Allowance) -> Any:
         """With a break after the first character of each control token, where they overlap too."""
         if isinstance(value, dict):
-            return {self.broken(key, allowance): self.broken(item, allowance) for key, item in value.items()}
+            return {
+                self.broken(key, allowance): self.broken(item, allowance)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
             return [self.broken(item, allowance) for item in value]
-        if not isinstance(value, str) or (len(value) <= _WINDOW and not self._first_character.search(value)):
+        if not isinstance(value, str) or (
+            len(value) <= _WINDOW and not self._first_character.search(value)
+        ):
             return value
         cuts = [0]
         for start in range(0, len(value), _WINDOW):
-            for match in self._first_character.finditer(value, start, start + _WINDOW + self._longest):
+            for match in self._first_character.finditer(
+                value, start, start + _WINDOW + self._longest
+            ):
                 if match.start() < start + _WINDOW:  # the rest are the next window's
                     allowance.spend()
                     cuts.append(match.end())
-        return _BREAK.join(value[start:end] for start, end in itertools.pairwise([*cuts, len(value)]))
+        return _BREAK.join(
+            value[start:end] for start, end in itertools.pairwise([*cuts, len(value)])
+        )
 
 
 def _any_of(words: list[str]) -> str:

@@ -48,10 +48,14 @@ class MessageMarker:
         """Where message text stands in `prompt`, in order. `marked` is the marked messages' rendering."""
         unmarked = MARK.sub("", marked)
         spans = list(self._spans_between(_marks_in(marked), unmarked))
-        return spans if unmarked == prompt else list(_found_again(spans, unmarked, prompt))
+        return (
+            spans if unmarked == prompt else list(_found_again(spans, unmarked, prompt))
+        )
 
     def _marked_passage(self, text: str) -> str:
-        passage = text.strip()  # the marks go inside the whitespace, which templates trim
+        passage = (
+            text.strip()
+        )  # the marks go inside the whitespace, which templates trim
         if not passage:
             return text
         number = f"{len(self._passages):0{_DIGITS}d}"
@@ -78,7 +82,9 @@ def _marks_in(marked: str) -> list[_Mark]:
     marks = []
     removed = 0
     for match in MARK.finditer(marked):
-        marks.append(_Mark(match.start() - removed, int(match[2]), opens=match[1] == _OPEN))
+        marks.append(
+            _Mark(match.start() - removed, int(match[2]), opens=match[1] == _OPEN)
+        )
         removed += len(match[0])
     return marks
 

@@ -40,13 +40,17 @@ class TagParser:
     It goes a character at a time, so that no split can matter. Whitespace around a tag is dropped.
     """
 
-    def __init__(self, thinking: Thinking | None, calls: Literal["none", "first", "anywhere"]) -> None:
+    def __init__(
+        self, thinking: Thinking | None, calls: Literal["none", "first", "anywhere"]
+    ) -> None:
         self._thinking, self._calls = thinking, calls
         self._parts: list[Part] = []
         self._held = ""
         self._after_tag = bool(thinking and thinking.has_begun)
         self._depth, self._in_string, self._escaped = 0, False, False
-        self._state: Callable[[], None] = self._in_thinking if self._after_tag else self._at_start
+        self._state: Callable[[], None] = (
+            self._in_thinking if self._after_tag else self._at_start
+        )
 
     def feed(self, text: str) -> list[Part]:
         if self._state == self._in_plain_content and not self._after_tag:
@@ -87,7 +91,11 @@ class TagParser:
         if self._calls == "first" and opening == CALL_OPEN:
             self._enter(self._in_call)
         elif self._calls != "first" or not CALL_OPEN.startswith(opening):
-            self._state = self._in_content if self._calls == "anywhere" else self._in_plain_content
+            self._state = (
+                self._in_content
+                if self._calls == "anywhere"
+                else self._in_plain_content
+            )
             self._state()
 
     def _in_plain_content(self) -> None:
@@ -129,7 +137,9 @@ class TagParser:
         except (ValueError, KeyError, TypeError, RecursionError):
             self._emit("content", CALL_OPEN + body + closing)
 
-    def _pass_until(self, tag: str, kind: Literal["reasoning_content", "content"]) -> bool:
+    def _pass_until(
+        self, tag: str, kind: Literal["reasoning_content", "content"]
+    ) -> bool:
         """Emits the held text that cannot belong to `tag`, and says whether the tag is complete."""
         starts = range(max(0, len(self._held) - len(tag)), len(self._held) + 1)
         start = next(start for start in starts if tag.startswith(self._held[start:]))
@@ -141,7 +151,9 @@ class TagParser:
     def _enter(self, state: Callable[[], None]) -> None:
         self._state, self._held, self._after_tag = state, "", True
 
-    def _emit(self, kind: Literal["reasoning_content", "content", "arguments"], text: str) -> None:
+    def _emit(
+        self, kind: Literal["reasoning_content", "content", "arguments"], text: str
+    ) -> None:
         if self._parts and self._parts[-1].kind == kind:
             text = self._parts.pop().text + text
         if text:
@@ -162,7 +174,9 @@ class TemplateParser:
 
     def feed(self, text: str) -> list[Part]:
         parts = []
-        for character in text:  # so that where it gets lost does not depend on the split
+        for (
+            character
+        ) in text:  # so that where it gets lost does not depend on the split
             self._unreported += character
             parts += self._read(partial(self._parser.feed, character))
         return parts
@@ -173,7 +187,11 @@ class TemplateParser:
     def _read(self, advance: Callable[[], list[dict[str, Any]]]) -> list[Part]:
         """From a call that is malformed or cut short, the rest of the reply is passed on as content."""
         try:
-            parts = [] if self._is_lost else [part for event in advance() for part in _parts_of(event)]
+            parts = (
+                []
+                if self._is_lost
+                else [part for event in advance() for part in _parts_of(event)]
+            )
         except (ValueError, KeyError, TypeError, AttributeError):
             self._is_lost = True
         if self._is_lost:
@@ -186,13 +204,22 @@ class TemplateParser:
 def _parts_of(event: dict[str, Any]) -> Iterator[Part]:
     if event["field"] == "tool_calls":
         if event["type"] == "region_close":
-            for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+            for call in (
+                event["value"] if isinstance(event["value"], list) else [event["value"]]
+            ):
                 yield from _whole_call(call.get("function", call))
     elif event["type"] == "region_chunk":
-        yield Part("content" if event["field"] == "content" else "reasoning_content", event["text"])
+        yield Part(
+            "content" if event["field"] == "content" else "reasoning_content",
+            event["text"],
+        )
 
 
 def _whole_call(call: dict[str, Any]) -> list[Part]:
     name, arguments = call["name"], call.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    text = (
+        arguments
+        if isinstance(arguments, str)
+        else json.dumps(arguments, ensure_ascii=False)
+    )
     return [Part("call", str(name)), Part("arguments", text)]

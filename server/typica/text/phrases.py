@@ -25,7 +25,9 @@ class Phrases:
         lengths = defaultdict(set)
         for phrase in self._sorted:
             lengths[phrase[-1]].add(len(phrase))
-        self._lengths_by_final = {final: sorted(some, reverse=True) for final, some in lengths.items()}
+        self._lengths_by_final = {
+            final: sorted(some, reverse=True) for final, some in lengths.items()
+        }
         self._completed_by = lru_cache(1024)(self._longest_ending)
 
     def __bool__(self) -> bool:
@@ -49,5 +51,7 @@ class Phrases:
         return index < len(self._sorted) and self._sorted[index].startswith(text)
 
     def _longest_ending(self, opening: str) -> str | None:
-        endings = (opening[-length:] for length in self._lengths_by_final.get(opening[-1], ()))
+        endings = (
+            opening[-length:] for length in self._lengths_by_final.get(opening[-1], ())
+        )
         return next((ending for ending in endings if ending in self._phrases), None)

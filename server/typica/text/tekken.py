@@ -39,7 +39,10 @@ def fix_mistral_regex(tokenizer: PreTrainedTokenizerFast) -> None:
 def _has_tekken_vocabulary(tokenizer: PreTrainedTokenizerFast) -> bool:
     """Its bytes follow the control tokens, in order. Finetunes rename those tokens, but move none."""
     token_to_id = tokenizer.backend_tokenizer.token_to_id
-    return all(token_to_id(symbol) == _CONTROL_TOKENS + byte for byte, symbol in bytes_to_unicode().items())
+    return all(
+        token_to_id(symbol) == _CONTROL_TOKENS + byte
+        for byte, symbol in bytes_to_unicode().items()
+    )
 
 
 def _is_flagged_and_splits_wrongly(tokenizer: PreTrainedTokenizerFast) -> bool:
@@ -47,4 +50,7 @@ def _is_flagged_and_splits_wrongly(tokenizer: PreTrainedTokenizerFast) -> bool:
     backend = tokenizer.backend_tokenizer
     if not hasattr(backend, "fix_mistral_regex") or tokenizer.bos_token != "<s>":
         return False
-    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str("'The")] == ["'T", "he"]
+    return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str("'The")] == [
+        "'T",
+        "he",
+    ]

@@ -29,10 +29,15 @@ class Vocabulary:
         self._is_byte_level = "ByteLevel" in str(self._backend.decoder)
         self.added_ids = {added.content: token for token, added in self._added.items()}
         self.special_ids = frozenset(
-            {*tokenizer.all_special_ids, *(token for token, added in self._added.items() if added.special)}
+            {
+                *tokenizer.all_special_ids,
+                *(token for token, added in self._added.items() if added.special),
+            }
         )
         self.bytes_of = cache(self._bytes_of)
-        self.text_of = cache(self._text_of)  # so that a reply's many alternatives share their strings
+        self.text_of = cache(
+            self._text_of
+        )  # so that a reply's many alternatives share their strings
         self.last_token_of = lru_cache(4096)(self._last_token_of)
 
     def _bytes_of(self, token: int) -> bytes:
@@ -40,13 +45,17 @@ class Vocabulary:
         piece = self._backend.id_to_token(token) or ""
         if self._is_byte_level:
             return (
-                piece.encode() if token in self._added else bytes(_BYTE_OF[character] for character in piece)
+                piece.encode()
+                if token in self._added
+                else bytes(_BYTE_OF[character] for character in piece)
             )
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if self._backend.decoder is None:
             return piece.encode()
-        return self._backend.decoder.decode(["a", piece])[1:].encode()  # decoders trim the start of a text
+        return self._backend.decoder.decode(["a", piece])[
+            1:
+        ].encode()  # decoders trim the start of a text
 
     def _text_of(self, token: int) -> str:
         """A token alone. Part of a character is spelt as in OpenAI's API."""
@@ -66,7 +75,9 @@ class Vocabulary:
         """What each token adds to the text. A character belongs to the token that completes it."""
         texts, unfinished = [], b""
         for token in tokens:
-            text, unfinished = decode_whole_characters(unfinished + self.bytes_of(token))
+            text, unfinished = decode_whole_characters(
+                unfinished + self.bytes_of(token)
+            )
             texts.append(text)
         return texts
 

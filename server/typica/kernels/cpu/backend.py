@@ -23,7 +23,14 @@ from typica.kernels.cpu.layers import (
 from typica.kernels.cpu.memory import Matrix
 from typica.kernels.cpu.packing import PackedLinear, pack_linear
 from typica.kernels.cpu.program import Operation
-from typica.kernels.cpu.sampling import AllowedJob, BandJob, BetweenJob, DrawJob, PenaltyJob, StatsJob
+from typica.kernels.cpu.sampling import (
+    AllowedJob,
+    BandJob,
+    BetweenJob,
+    DrawJob,
+    PenaltyJob,
+    StatsJob,
+)
 from typica.kernels.cpu.tile import PANEL_WIDTH
 from typica.kernels.operands import (
     BLOCK_SIZE,
@@ -49,7 +56,9 @@ class CpuKernels(Kernels):
     name = "cpu"
     replays = "programs"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantize: bool = False
+    ) -> None:
         super().__init__(device, dtype)
         self._quantize = quantize
         self._threads = torch.get_num_threads()
@@ -75,11 +84,16 @@ class CpuKernels(Kernels):
         widths = [
             layer.kv_heads * BLOCK_SIZE * size
             for layer in attentions
-            for size in (layer.head_size, math.ceil(layer.head_size / PANEL_WIDTH) * PANEL_WIDTH)
+            for size in (
+                layer.head_size,
+                math.ceil(layer.head_size / PANEL_WIDTH) * PANEL_WIDTH,
+            )
         ]
         # An odd number of small pages apart, a head's blocks spread over all sets of the processor's cache.
         page = 4096 // self.dtype.itemsize
-        memory = self._arena.zeros((blocks, (math.ceil(sum(widths) / page) | 1) * page), self.dtype)
+        memory = self._arena.zeros(
+            (blocks, (math.ceil(sum(widths) / page) | 1) * page), self.dtype
+        )
         parts = memory[:, : sum(widths)].split(widths, dim=1)
         return list(map(KVCache, parts[::2], parts[1::2]))
 
@@ -92,13 +106,19 @@ class CpuKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm, update: Tensor | None = None) -> Tensor:
         rows, width = x.shape
         out = self._pool.empty(rows, width, self.dtype)
-        job = NormJob(_matrix(x), _matrix(update), _norm_weights(norm), _matrix(out), rows)
+        job = NormJob(
+            _matrix(x), _matrix(update), _norm_weights(norm), _matrix(out), rows
+        )
         self._submit(Operation.NORM, _row_tasks(rows), job)
         return out
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         assert isinstance(linear, PackedLinear)
-        out = self._pool.empty(x.shape[0], linear.outputs, self.dtype if linear.activation else torch.float32)
+        out = self._pool.empty(
+            x.shape[0],
+            linear.outputs,
+            self.dtype if linear.activation else torch.float32,
+        )
         self.logits(x, linear, 0.0, out)
         return out
 
@@ -124,11 +144,17 @@ class CpuKernels(Kernels):
         )
         self._submit(Operation.LINEAR, panels, job)
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
+    ) -> Tensor:
         tokens, sequences = qkv.shape[0], batch.block_tables.shape[0]
         group = attention.heads // attention.kv_heads
-        queries = self._pool.empty(tokens * attention.heads, attention.head_size, self.dtype)
-        out = self._pool.empty(tokens, attention.heads * attention.head_size, self.dtype)
+        queries = self._pool.empty(
+            tokens * attention.heads, attention.head_size, self.dtype
+        )
+        out = self._pool.empty(
+            tokens, attention.heads * attention.head_size, self.dtype
+        )
         job = AttentionJob(
             qkv=_matrix(qkv),
             queries=_matrix(queries),
@@ -136,7 +162,7 @@ class CpuKernels(Kernels):
             keys=_matrix(cache.keys),
             values=_matrix(cache.values),
             positions=_address(batch.positions),
-            rotary_rows=_address(batch.rotary_rows),
+            rope_rows=_address(batch.rope_rows),
             slot_mapping=_address(batch.slot_mapping),
             query_starts=_address(batch.query_starts),
             block_tables=_matrix(batch.block_tables),
@@ -147,18 +173,24 @@ class CpuKernels(Kernels):
             scale=attention.scale,
             window=attention.window,
             soft_cap=attention.soft_cap,
-            rotary=_matrix(attention.rotary),
+            rope_table=_matrix(attention.rope_table),
             query_norm=_norm_weights(attention.query_norm),
             key_norm=_norm_weights(attention.key_norm),
         )
         self._submit(Operation.WRITE_CACHE, _row_tasks(tokens), job)
-        self._submit(Operation.ATTEND, attention.kv_heads * tasks_per_head(tokens, sequences, group), job)
+        self._submit(
+            Operation.ATTEND,
+            attention.kv_heads * tasks_per_head(tokens, sequences, group),
+            job,
+        )
         return out
 
     def row_stats(self, logits: Tensor, *, counts: bool = False) -> RowStats:
         rows = logits.shape[0]
         out = torch.empty(len(RowStats._fields), rows)
-        self._submit(Operation.ROW_STATS, rows, StatsJob(_matrix(logits), _matrix(out), counts))
+        self._submit(
+            Operation.ROW_STATS, rows, StatsJob(_matrix(logits), _matrix(out), counts)
+        )
         return RowStats(*out.unbind())
 
     def penalise(self, logits: Tensor, penalties: Penalties) -> None:
@@ -166,20 +198,34 @@ class CpuKernels(Kernels):
         self._submit(Operation.PENALISE, len(penalties.rows), job)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
-        self._submit(Operation.KEEP_ALLOWED, logits.shape[0], AllowedJob(_matrix(logits), _matrix(allowed)))
+        self._submit(
+            Operation.KEEP_ALLOWED,
+            logits.shape[0],
+            AllowedJob(_matrix(logits), _matrix(allowed)),
+        )
 
     def keep_between(self, logits: Tensor, low: Tensor, high: Tensor) -> None:
         job = BetweenJob(_matrix(logits), _address(low), _address(high))
         self._submit(Operation.KEEP_BETWEEN, logits.shape[0], job)
 
     def keep_band(self, logits: Tensor, band: Band) -> None:
-        self._submit(Operation.KEEP_BAND, logits.shape[0], BandJob(_matrix(logits), *map(_address, band)))
+        self._submit(
+            Operation.KEEP_BAND,
+            logits.shape[0],
+            BandJob(_matrix(logits), *map(_address, band)),
+        )
 
-    def draw(self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor) -> None:
-        job = DrawJob(_matrix(logits), _address(keys), _address(temperature), _address(out))
+    def draw(
+        self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor
+    ) -> None:
+        job = DrawJob(
+            _matrix(logits), _address(keys), _address(temperature), _address(out)
+        )
         self._submit(Operation.DRAW, logits.shape[0], job)
 
-    def _look_up(self, table: Tensor, ids: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    def _look_up(
+        self, table: Tensor, ids: Tensor, scale: float, dtype: torch.dtype
+    ) -> Tensor:
         rows = ids.shape[0]
         out = self._pool.empty(rows, table.shape[1], dtype)
         job = LookupJob(_matrix(table), _address(ids), scale, _matrix(out), rows)
@@ -208,7 +254,12 @@ def _address(tensor: Tensor | None) -> int:
 def _matrix(tensor: Tensor | None) -> Matrix:
     if tensor is None:
         return Matrix(0, 0, 0, 4)
-    return Matrix(tensor.data_ptr(), tensor.shape[1], tensor.stride(0) * tensor.itemsize, tensor.itemsize)
+    return Matrix(
+        tensor.data_ptr(),
+        tensor.shape[1],
+        tensor.stride(0) * tensor.itemsize,
+        tensor.itemsize,
+    )
 
 
 def _norm_weights(norm: Norm | None) -> NormWeights:

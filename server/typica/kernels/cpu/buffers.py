@@ -17,7 +17,9 @@ _ARENA_SIZE = 2**26
 def _map(size: int) -> memoryview:
     """Zeroed memory that costs nothing until it is touched."""
     pages = mmap.mmap(-1, size + -size % _LARGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_HUGEPAGE"):  # spares most of the address translation in a stream of weights
+    if hasattr(
+        mmap, "MADV_HUGEPAGE"
+    ):  # spares most of the address translation in a stream of weights
         with suppress(OSError):  # a system built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
@@ -36,7 +38,9 @@ class Arena:
         return taken
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.frombuffer(self.take(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+        return torch.frombuffer(
+            self.take(math.prod(shape) * dtype.itemsize), dtype=dtype
+        ).view(shape)
 
 
 class Pool:
@@ -48,7 +52,9 @@ class Pool:
 
     def __init__(self) -> None:
         self._arena = Arena()
-        self._idle: dict[int, list[memoryview]] = defaultdict(list)  # by size, a power of two
+        self._idle: dict[int, list[memoryview]] = defaultdict(
+            list
+        )  # by size, a power of two
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         size = 1 << (rows * width * dtype.itemsize - 1).bit_length()

@@ -26,7 +26,9 @@ _OWN_BITS, _IMPLIED_BITS = 0x87FF, 0x3800
 _LEAST_COMPACT = 2.0**-15
 # For each carrier: the fourth vector's bits that it holds, and how far left they are shifted.
 _CARRIED = (((0x000F, 11),), ((0x00F0, 7),), ((0x0700, 3), (0x8000, -1)))
-_MOST_REMAINDERS = 0.005  # past this share, as in a pruned matrix, they cost more than is saved
+_MOST_REMAINDERS = (
+    0.005  # past this share, as in a pruned matrix, they cost more than is saved
+)
 
 
 class Remainders(NamedTuple):
@@ -50,25 +52,37 @@ def store_panels(weight: Tensor, quantize: bool) -> Stored:
     if quantize:
         scales = weight.abs().amax(-1).float().clamp(min=1e-30) / 127
         return Stored(
-            Format.INT8, _by_step((weight / scales[..., None]).round_().to(torch.int8), pack), scales
+            Format.INT8,
+            _by_step((weight / scales[..., None]).round_().to(torch.int8), pack),
+            scales,
         )
     can_compact = weight.dtype == torch.bfloat16 and weight.shape[-1] % 4 == 0
-    return (can_compact and _compact(weight)) or Stored(Format.PLAIN, _by_step(weight, pack))
+    return (can_compact and _compact(weight)) or Stored(
+        Format.PLAIN, _by_step(weight, pack)
+    )
 
 
 def _by_step(weight: Tensor, pack: int) -> Tensor:
-    unit = {1: torch.int8, 2: torch.int16, 4: torch.int32}[pack * weight.itemsize]  # moves a pack at a time
+    unit = {1: torch.int8, 2: torch.int16, 4: torch.int32}[
+        pack * weight.itemsize
+    ]  # moves a pack at a time
     return weight.view(unit).transpose(1, 2).contiguous().flatten(1)
 
 
 def _compact(weight: Tensor) -> Stored | None:
-    scales = (weight.abs().amax(-1, keepdim=True).view(torch.int16) & 0x7F80).view(torch.bfloat16)
+    scales = (weight.abs().amax(-1, keepdim=True).view(torch.int16) & 0x7F80).view(
+        torch.bfloat16
+    )
     scaled = (weight / scales).masked_fill_(scales == 0, 1.0)
-    panel, output, column = small = (scaled.abs() < _LEAST_COMPACT).nonzero(as_tuple=True)
+    panel, output, column = small = (scaled.abs() < _LEAST_COMPACT).nonzero(
+        as_tuple=True
+    )
     if len(panel) > _MOST_REMAINDERS * weight.numel():
         return None
     remainders = Remainders(
-        starts=torch.searchsorted(panel.contiguous(), torch.arange(len(weight) + 1)).int(),
+        starts=torch.searchsorted(
+            panel.contiguous(), torch.arange(len(weight) + 1)
+        ).int(),
         places=torch.stack([output, column], dim=1).int(),
         amounts=scaled[small].float() - _LEAST_COMPACT,
     )
@@ -79,8 +93,12 @@ def _compact(weight: Tensor) -> Stored | None:
     for index, fields in enumerate(_CARRIED):
         for mask, shift in fields:
             moved = fourth << shift if shift > 0 else fourth >> -shift
-            carriers[:, :, index] |= moved & (mask << shift if shift > 0 else mask >> -shift)
-    return Stored(Format.COMPACT, carriers.flatten(1), scales[..., 0].float(), remainders)
+            carriers[:, :, index] |= moved & (
+                mask << shift if shift > 0 else mask >> -shift
+            )
+    return Stored(
+        Format.COMPACT, carriers.flatten(1), scales[..., 0].float(), remainders
+    )
 
 
 def _signed(bits: int) -> int:
@@ -100,8 +118,12 @@ def emit_read(
         Format.INT8: (2, lanes_of(I8, pack * LANES)),
         Format.COMPACT: (3, WORDS.llvm),
     }[format]
-    first = builder.gep(pointer(builder, panel, stored), [builder.mul(index, I64(count))])
-    vectors = [builder.load(builder.gep(first, [I64(i)]), align=1) for i in range(count)]
+    first = builder.gep(
+        pointer(builder, panel, stored), [builder.mul(index, I64(count))]
+    )
+    vectors = [
+        builder.load(builder.gep(first, [I64(i)]), align=1) for i in range(count)
+    ]
     if format == Format.INT8:
         return [_emit_widened(builder, integers, pack) for integers in vectors]
     return _emit_expanded(builder, vectors) if format == Format.COMPACT else vectors
@@ -112,7 +134,9 @@ def _emit_widened(builder: ir.IRBuilder, integers: ir.Value, pack: int) -> ir.Va
     widened = builder.sitofp(integers, lanes_of(ir.FloatType(), count))
     if pack == 2:  # every int8 is exact in bfloat16, the upper half of a float32
         halves = builder.bitcast(widened, lanes_of(I16, 2 * count))
-        widened = builder.shuffle_vector(halves, halves, lanes_of(I32, count)(list(range(1, 2 * count, 2))))
+        widened = builder.shuffle_vector(
+            halves, halves, lanes_of(I32, count)(list(range(1, 2 * count, 2)))
+        )
     return builder.bitcast(widened, WORDS.llvm)
 
 
@@ -123,6 +147,14 @@ def _emit_expanded(builder: ir.IRBuilder, carriers: list[ir.Value]) -> list[ir.V
     fourth = implied = in_both_halves(_IMPLIED_BITS)
     for carrier, fields in zip(carriers, _CARRIED, strict=True):
         for mask, shift in fields:
-            moved = (builder.lshr if shift > 0 else builder.shl)(carrier, WORDS.llvm([abs(shift)] * LANES))
+            moved = (builder.lshr if shift > 0 else builder.shl)(
+                carrier, WORDS.llvm([abs(shift)] * LANES)
+            )
             fourth = builder.or_(fourth, builder.and_(moved, in_both_halves(mask)))
-    return [*(builder.or_(builder.and_(c, in_both_halves(_OWN_BITS)), implied) for c in carriers), fourth]
+    return [
+        *(
+            builder.or_(builder.and_(c, in_both_halves(_OWN_BITS)), implied)
+            for c in carriers
+        ),
+        fourth,
+    ]

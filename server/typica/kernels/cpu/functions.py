@@ -2,7 +2,16 @@
 
 import math
 
-from typica.kernels.cpu.vector import Vector, absolute, as_floats, as_words, fma, inline, maximum, where
+from typica.kernels.cpu.vector import (
+    Vector,
+    absolute,
+    as_floats,
+    as_words,
+    fma,
+    inline,
+    maximum,
+    where,
+)
 
 LOG2_E = math.log2(math.e)
 # Adding this rounds to a whole number, and leaves that number plus float32's exponent bias in the low bits.

@@ -17,11 +17,22 @@ from typica.kernels.cpu.memory import (
     store,
 )
 from typica.kernels.cpu.tile import PANEL_WIDTH, TILE_ROWS, Panel, multiply
-from typica.kernels.cpu.vector import LANES, Vector, fma, inline, kernel, splat, total, where
+from typica.kernels.cpu.vector import (
+    LANES,
+    Vector,
+    fma,
+    inline,
+    kernel,
+    splat,
+    total,
+    where,
+)
 
 ROWS_PER_TASK = 8
 NO_ACTIVATION, SILU, GELU_TANH = range(3)
-_STREAM_AHEAD = 4096  # bytes; about what memory delivers in the time that it takes to answer
+_STREAM_AHEAD = (
+    4096  # bytes; about what memory delivers in the time that it takes to answer
+)
 
 
 class LookupJob(NamedTuple):
@@ -92,7 +103,11 @@ def normalise_row(x: Matrix, norm: NormWeights, out: Matrix) -> None:
         squares = fma(centred, centred, squares)
     scale = 1 / math.sqrt(total(squares) / x.width + norm.eps)
     for column in range(0, x.width, LANES):
-        y = (load(x, 0, column) - mean) * scale * load(floats(norm.weight, x.width), 0, column)
+        y = (
+            (load(x, 0, column) - mean)
+            * scale
+            * load(floats(norm.weight, x.width), 0, column)
+        )
         if norm.bias:
             y = y + load(floats(norm.bias, x.width), 0, column)
         store(out, 0, column, y)
@@ -104,19 +119,32 @@ def add_and_normalise(job: NormJob, task: int) -> None:
     for row in task_rows(task, job.rows):
         if job.update.address:
             for column in range(0, width, LANES):
-                store(job.x, row, column, load(job.x, row, column) + load(job.update, row, column))
-        normalise_row(part(job.x, row, 0, width), job.norm, part(job.out, row, 0, width))
+                store(
+                    job.x,
+                    row,
+                    column,
+                    load(job.x, row, column) + load(job.update, row, column),
+                )
+        normalise_row(
+            part(job.x, row, 0, width), job.norm, part(job.out, row, 0, width)
+        )
 
 
 @inline
-def _add_remainders(job: LinearJob, panel: int, x: Matrix, rows: int, sums: Matrix) -> None:
-    for entry in range(read_int(job.remainder_starts, panel), read_int(job.remainder_starts, panel + 1)):
+def _add_remainders(
+    job: LinearJob, panel: int, x: Matrix, rows: int, sums: Matrix
+) -> None:
+    for entry in range(
+        read_int(job.remainder_starts, panel), read_int(job.remainder_starts, panel + 1)
+    ):
         output, column = (
             read_int(job.remainder_places, 2 * entry),
             read_int(job.remainder_places, 2 * entry + 1),
         )
         half = part(sums, 0, output // LANES * LANES, LANES)
-        amounts = where(1 << output % LANES, read_float(job.remainder_amounts, entry), 0.0)
+        amounts = where(
+            1 << output % LANES, read_float(job.remainder_amounts, entry), 0.0
+        )
         for row in range(rows):
             value = splat(read_bfloat(address_of(x, row, 0), column))
             store(half, row, 0, fma(amounts, value, load(half, row, 0)))
@@ -144,7 +172,10 @@ def _activate(job: LinearJob, y: Vector) -> Vector:
 @kernel
 def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
     sums = floats(scratch, PANEL_WIDTH)
-    address, steps = job.panels + panel * job.panel_size, job.x.width * job.x.item_size // 4
+    address, steps = (
+        job.panels + panel * job.panel_size,
+        job.x.width * job.x.item_size // 4,
+    )
     tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
     # A single tile streams the panel. Several find it cached, and share the fetching of the next.
     ahead = address + (_STREAM_AHEAD if tiles == 1 else job.panel_size)
@@ -165,4 +196,9 @@ def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
                 store(job.out, first + row, panel * LANES, left * right)
             else:
                 store(job.out, first + row, panel * PANEL_WIDTH, left)
-                store(job.out, first + row, panel * PANEL_WIDTH + LANES, _activate(job, right))
+                store(
+                    job.out,
+                    first + row,
+                    panel * PANEL_WIDTH + LANES,
+                    _activate(job, right),
+                )

@@ -56,16 +56,24 @@ def pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
 
 def _accessors(scalar: types.Type, llvm: ir.Type, size: int) -> tuple[Any, Any]:
     def item(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
-        return pointer(builder, builder.add(address, builder.mul(index, I64(size))), llvm)
+        return pointer(
+            builder, builder.add(address, builder.mul(index, I64(size))), llvm
+        )
 
     @intrinsic
     def read(_: Any, address: Any, index: Any) -> Any:
-        return lowered(scalar, [types.int64] * 2, lambda b, address, i: b.load(item(b, address, i)))
+        return lowered(
+            scalar, [types.int64] * 2, lambda b, address, i: b.load(item(b, address, i))
+        )
 
     @intrinsic
     def write(_: Any, address: Any, index: Any, value: Any) -> Any:
         parameters = [types.int64, types.int64, scalar]
-        return lowered(types.void, parameters, lambda b, address, i, v: b.store(v, item(b, address, i)))
+        return lowered(
+            types.void,
+            parameters,
+            lambda b, address, i, v: b.store(v, item(b, address, i)),
+        )
 
     return read, write
 
@@ -75,47 +83,81 @@ read_int, write_int = _accessors(types.int32, I32, 4)
 read_half, write_half = _accessors(types.int16, I16, 2)
 
 
-def _emit_load(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, rest: ir.Value, name: str) -> Any:
+def _emit_load(
+    builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, rest: ir.Value, name: str
+) -> Any:
     source = pointer(builder, address, rest.type)
     return call(
-        builder, f"llvm.masked.load.{name}.p0", rest.type, source, I32(1), to_flags(builder, mask), rest
+        builder,
+        f"llvm.masked.load.{name}.p0",
+        rest.type,
+        source,
+        I32(1),
+        to_flags(builder, mask),
+        rest,
     )
 
 
-def _emit_store(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value, name: str) -> None:
+def _emit_store(
+    builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value, name: str
+) -> None:
     target = pointer(builder, address, value.type)
     call(
-        builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), value, target, I32(1), to_flags(builder, mask)
+        builder,
+        f"llvm.masked.store.{name}.p0",
+        ir.VoidType(),
+        value,
+        target,
+        I32(1),
+        to_flags(builder, mask),
     )
 
 
 @intrinsic
 def _load_floats(_: Any, address: Any, mask: Any, rest: Any) -> Any:
-    return lowered(FLOATS, [types.int64, MASK, FLOATS], partial(_emit_load, name="v16f32"))
+    return lowered(
+        FLOATS, [types.int64, MASK, FLOATS], partial(_emit_load, name="v16f32")
+    )
 
 
 @intrinsic
 def _load_bfloats(_: Any, address: Any, mask: Any) -> Any:
     def emit(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value) -> ir.Value:
-        words = builder.zext(_emit_load(builder, address, mask, HALVES(None), "v16i16"), WORDS.llvm)
-        return builder.bitcast(builder.shl(words, WORDS.llvm([16] * LANES)), FLOATS.llvm)
+        words = builder.zext(
+            _emit_load(builder, address, mask, HALVES(None), "v16i16"), WORDS.llvm
+        )
+        return builder.bitcast(
+            builder.shl(words, WORDS.llvm([16] * LANES)), FLOATS.llvm
+        )
 
     return lowered(FLOATS, [types.int64, MASK], emit)
 
 
 @intrinsic
 def _store_floats(_: Any, address: Any, mask: Any, value: Any) -> Any:
-    return lowered(types.void, [types.int64, MASK, FLOATS], partial(_emit_store, name="v16f32"))
+    return lowered(
+        types.void, [types.int64, MASK, FLOATS], partial(_emit_store, name="v16f32")
+    )
 
 
 @intrinsic
 def _store_bfloats(_: Any, address: Any, mask: Any, value: Any) -> Any:
-    def emit(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value) -> None:
+    def emit(
+        builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value
+    ) -> None:
         if HAS_BF16:
-            rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", lanes_of(BFloatType()), value)
+            rounded = call(
+                builder,
+                "llvm.x86.avx512bf16.cvtneps2bf16.512",
+                lanes_of(BFloatType()),
+                value,
+            )
             halves = builder.bitcast(rounded, HALVES)
         else:  # to nearest, ties to even
-            words, sixteen = builder.bitcast(value, WORDS.llvm), WORDS.llvm([16] * LANES)
+            words, sixteen = (
+                builder.bitcast(value, WORDS.llvm),
+                WORDS.llvm([16] * LANES),
+            )
             odd = builder.and_(builder.lshr(words, sixteen), WORDS.llvm([1] * LANES))
             raised = builder.add(builder.add(words, odd), WORDS.llvm([0x7FFF] * LANES))
             halves = builder.trunc(builder.lshr(raised, sixteen), HALVES)
@@ -126,10 +168,17 @@ def _store_bfloats(_: Any, address: Any, mask: Any, value: Any) -> Any:
 
 @intrinsic
 def _store_together(_: Any, address: Any, mask: Any, value: Any) -> Any:
-    def emit(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value) -> None:
+    def emit(
+        builder: ir.IRBuilder, address: ir.Value, mask: ir.Value, value: ir.Value
+    ) -> None:
         target = pointer(builder, address, ir.FloatType())
         call(
-            builder, "llvm.masked.compressstore.v16f32", ir.VoidType(), value, target, to_flags(builder, mask)
+            builder,
+            "llvm.masked.compressstore.v16f32",
+            ir.VoidType(),
+            value,
+            target,
+            to_flags(builder, mask),
         )
 
     return lowered(types.void, [types.int64, MASK, FLOATS], emit)
@@ -141,7 +190,9 @@ def nonzero_bytes(_: Any, address: Any, mask: Any) -> Any:
 
     def emit(builder: ir.IRBuilder, address: ir.Value, mask: ir.Value) -> ir.Value:
         zeros = lanes_of(I8)(None)
-        flags = builder.icmp_unsigned("!=", _emit_load(builder, address, mask, zeros, "v16i8"), zeros)
+        flags = builder.icmp_unsigned(
+            "!=", _emit_load(builder, address, mask, zeros, "v16i8"), zeros
+        )
         return builder.bitcast(flags, I16)
 
     return lowered(MASK, [types.int64, MASK], emit)
@@ -150,7 +201,15 @@ def nonzero_bytes(_: Any, address: Any, mask: Any) -> Any:
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     read, second_level_cache, data = I32(0), I32(2), I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, read, second_level_cache, data)
+    call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        target,
+        read,
+        second_level_cache,
+        data,
+    )
 
 
 @inline
@@ -171,7 +230,9 @@ def address_of(matrix: Matrix, row: int, column: int) -> int:
 @inline
 def part(matrix: Matrix, row: int, column: int, width: int) -> Matrix:
     """`matrix[row:, column : column + width]`."""
-    return Matrix(address_of(matrix, row, column), width, matrix.stride, matrix.item_size)
+    return Matrix(
+        address_of(matrix, row, column), width, matrix.stride, matrix.item_size
+    )
 
 
 @inline
@@ -198,7 +259,9 @@ def load(matrix: Matrix, row: int, column: int) -> Vector:
         return load_or(matrix, row, column, splat(0.0))
     if column + LANES <= matrix.width:
         return _load_bfloats(address_of(matrix, row, column), ALL_LANES)
-    return _load_bfloats(address_of(matrix, row, column), first_lanes(matrix.width - column))
+    return _load_bfloats(
+        address_of(matrix, row, column), first_lanes(matrix.width - column)
+    )
 
 
 @inline

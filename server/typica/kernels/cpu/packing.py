@@ -32,7 +32,11 @@ def pack_linear(linear: Linear, arena: Arena, quantize: bool) -> PackedLinear:
 
     stored = store_panels(by_panel(linear.weight).contiguous(), quantize)
     panels = arena.zeros(stored.panels.shape, stored.panels.dtype).copy_(stored.panels)
-    bias = None if linear.bias is None else by_panel(linear.bias.float()[:, None])[..., 0].contiguous()
+    bias = (
+        None
+        if linear.bias is None
+        else by_panel(linear.bias.float()[:, None])[..., 0].contiguous()
+    )
     outputs = len(linear.weight) // (2 if linear.gated else 1)
     return PackedLinear(
         panels,

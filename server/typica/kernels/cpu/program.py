@@ -24,10 +24,17 @@ from typica.jit import cached_cfunc, cached_njit
 from typica.kernels.cpu import attention, layers, sampling
 from typica.kernels.cpu.memory import I64, pointer
 from typica.kernels.cpu.vector import lowered
+from typica.kernels.operands import BLOCK_SIZE, NO_TOKEN
 
 _ENTRY_SIZE = 512  # bytes for a job's operation, task count and fields
 _LINE = 64  # counters have a cache line each
 _SPINS_BEFORE_YIELD = 20_000
+_HOST_FILES = {
+    "backend.py",
+    "buffers.py",
+    "capture.py",
+    "packing.py",
+}  # the worker calls none of them
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 # Numba optimises all that a function calls over again, so each level of calls here would add ten seconds.
@@ -94,32 +101,48 @@ def _layout(job: type) -> struct.Struct:
 def _numba_type(kind: type) -> types.Type:
     if kind in (int, float):
         return numba.typeof(kind())
-    return types.BaseTuple.from_types([_numba_type(field) for field in kind.__annotations__.values()], kind)
+    return types.BaseTuple.from_types(
+        [_numba_type(field) for field in kind.__annotations__.values()], kind
+    )
 
 
 @intrinsic
 def _read(typing: Any, job: Any, address: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return builder.load(pointer(builder, arguments[1], context.get_value_type(signature.return_type)))
+    def generate(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any
+    ) -> ir.Value:
+        return builder.load(
+            pointer(
+                builder, arguments[1], context.get_value_type(signature.return_type)
+            )
+        )
 
     return _numba_type(job.instance_class)(job, types.int64), generate
 
 
 @intrinsic
 def _peek(_: Any, address: Any) -> Any:
-    return lowered(types.int64, [types.int64], lambda b, at: b.load_atomic(pointer(b, at, I64), "acquire", 8))
+    return lowered(
+        types.int64,
+        [types.int64],
+        lambda b, at: b.load_atomic(pointer(b, at, I64), "acquire", 8),
+    )
 
 
 @intrinsic
 def _fetch_add(_: Any, address: Any, amount: Any) -> Any:
     def emit(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
-        return builder.atomic_rmw("add", pointer(builder, address, I64), amount, "acq_rel")
+        return builder.atomic_rmw(
+            "add", pointer(builder, address, I64), amount, "acq_rel"
+        )
 
     return lowered(types.int64, [types.int64] * 2, emit)
 
 
 @_pasted
-def _work_on(entry: int, counters: int, thread: int, threads: int, scratch: int) -> None:
+def _work_on(
+    entry: int, counters: int, thread: int, threads: int, scratch: int
+) -> None:
     operation, tasks, done = _peek(entry), _peek(entry + 8), counters + threads * _LINE
     for turn in range(threads):
         if _peek(done) == tasks:
@@ -146,10 +169,16 @@ def _compile_worker(sources: str) -> Any:
     # Numba's cache notices a change to this file or to a closure variable, but none to the files that
     # hold what this calls. So their digest is a closure variable.
     @cached_cfunc(types.int64(*[types.int64] * 6), error_model="numpy")
-    def work(program: int, jobs: int, counters: int, thread: int, threads: int, scratch: int) -> int:
+    def work(
+        program: int, jobs: int, counters: int, thread: int, threads: int, scratch: int
+    ) -> int:
         for job in range(jobs):
             _work_on(
-                program + job * _ENTRY_SIZE, counters + job * (threads + 1) * _LINE, thread, threads, scratch
+                program + job * _ENTRY_SIZE,
+                counters + job * (threads + 1) * _LINE,
+                thread,
+                threads,
+                scratch,
             )
         return len(sources)
 
@@ -158,15 +187,22 @@ def _compile_worker(sources: str) -> Any:
 
 @intrinsic
 def _call(_: Any, function: Any, arguments: Any) -> Any:
-    def emit(builder: ir.IRBuilder, function: ir.Value, arguments: ir.Value) -> ir.Value:
+    def emit(
+        builder: ir.IRBuilder, function: ir.Value, arguments: ir.Value
+    ) -> ir.Value:
         values = cgutils.unpack_tuple(builder, arguments)
-        return builder.call(pointer(builder, function, ir.FunctionType(I64, [I64] * len(values))), values)
+        return builder.call(
+            pointer(builder, function, ir.FunctionType(I64, [I64] * len(values))),
+            values,
+        )
 
     return lowered(types.int64, [types.int64, arguments], emit)
 
 
 @cached_njit(parallel=True, nogil=True)
-def _run(worker: int, program: bytes, threads: int, scratch: int, scratch_size: int) -> int:
+def _run(
+    worker: int, program: bytes, threads: int, scratch: int, scratch_size: int
+) -> int:
     entries = np.frombuffer(program, np.uint8)
     jobs = len(entries) // _ENTRY_SIZE
     counters = np.empty((jobs * (threads + 1) + 1, _LINE // 8), np.int64)
@@ -178,15 +214,30 @@ def _run(worker: int, program: bytes, threads: int, scratch: int, scratch_size: 
     else:
         for index in numba.prange(threads):
             thread = np.int64(index)
-            _call(worker, (at, jobs, counters_at, thread, threads, scratch + thread * scratch_size))
+            _call(
+                worker,
+                (
+                    at,
+                    jobs,
+                    counters_at,
+                    thread,
+                    threads,
+                    scratch + thread * scratch_size,
+                ),
+            )
     return counters[0, 0]  # keeps the counters alive until here
 
 
 @cache
 def _worker() -> Any:
     folder = Path(__file__).parent
-    sources = sorted([*folder.glob("*.py"), folder.parent / "noise.py", folder.parent / "operands.py"])
-    return _compile_worker(hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest())
+    sources = [
+        path for path in sorted(folder.glob("*.py")) if path.name not in _HOST_FILES
+    ]
+    digest = hashlib.sha256(repr((BLOCK_SIZE, NO_TOKEN)).encode())
+    for path in [*sources, folder.parent / "noise.py"]:
+        digest.update(path.read_bytes())
+    return _compile_worker(digest.hexdigest())
 
 
 def run(program: bytes, threads: int, scratch: int, scratch_size: int) -> None:

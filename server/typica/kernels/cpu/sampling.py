@@ -82,8 +82,8 @@ class BandJob(NamedTuple):
     log_total: int
     upper_scale: int
     unscaled: int
-    also_from: int
-    also_below: int
+    extra_from: int
+    extra_below: int
 
 
 class DrawJob(NamedTuple):
@@ -114,7 +114,9 @@ def row_stats(job: StatsJob, row: int) -> None:
 
     weights = weighted = splat(0.0)
     for column in range(0, logits.width, LANES):
-        shifted = maximum(-_FARTHEST, _logits(logits, column) - peak)  # finite, to be multiplied by 0
+        shifted = maximum(
+            -_FARTHEST, _logits(logits, column) - peak
+        )  # finite, to be multiplied by 0
         weight = exp(shifted)
         weights, weighted = weights + weight, fma(weight, shifted, weighted)
     mass = total(weights)
@@ -162,19 +164,30 @@ def penalise(job: PenaltyJob, index: int) -> None:
         if is_recent | is_counted:
             z = load(logits, 0, column)
             z = where(is_recent, where(z > 0.0, z / factor, z * factor), z)
-            store(logits, 0, column, where(is_counted, z - (count * frequency + presence), z))
+            store(
+                logits,
+                0,
+                column,
+                where(is_counted, z - (count * frequency + presence), z),
+            )
 
 
 @kernel
 def keep_allowed(job: AllowedJob, row: int) -> None:
     logits = _row(job.logits, row)
     for column in range(0, logits.width, LANES):
-        _mask(logits, column, ~read_half(address_of(job.allowed, row, 0), column // LANES))
+        _mask(
+            logits, column, ~read_half(address_of(job.allowed, row, 0), column // LANES)
+        )
 
 
 @kernel
 def keep_between(job: BetweenJob, row: int) -> None:
-    logits, low, high = _row(job.logits, row), read_float(job.low, row), read_float(job.high, row)
+    logits, low, high = (
+        _row(job.logits, row),
+        read_float(job.low, row),
+        read_float(job.high, row),
+    )
     if low > -math.inf or high < math.inf:
         for column in range(0, logits.width, LANES):
             z = _logits(logits, column)
@@ -229,7 +242,9 @@ def _radius_among(distances: int, weights: int, count: int, target: float) -> fl
                 load(floats(distances, count), 0, column),
                 load(floats(weights, count), 0, column),
             )
-            side = (distance < pivot if go_nearer else distance > pivot) & first_lanes(count - column)
+            side = (distance < pivot if go_nearer else distance > pivot) & first_lanes(
+                count - column
+            )
             append(weights, left, weight, side)
             left = append(distances, left, distance, side)
         if left == 0:
@@ -274,13 +289,23 @@ def keep_band(job: BandJob, row: int, scratch: int) -> None:
     target = read_float(job.target, row)
     if target >= 1 if job.log_total else target <= 0:
         return
-    upper_scale, also_from, also_below = np.float32(1), np.float32(math.inf), np.float32(math.inf)
+    upper_scale, extra_from, extra_below = (
+        np.float32(1),
+        np.float32(math.inf),
+        np.float32(math.inf),
+    )
     if job.upper_scale:
         upper_scale = read_float(job.upper_scale, row)
-        also_from, also_below = read_float(job.also_from, row), read_float(job.also_below, row)
-    logits, ruler = _row(job.logits, row), _Ruler(read_float(job.centre, row), upper_scale, job.unscaled)
+        extra_from, extra_below = (
+            read_float(job.extra_from, row),
+            read_float(job.extra_below, row),
+        )
+    logits, ruler = (
+        _row(job.logits, row),
+        _Ruler(read_float(job.centre, row), upper_scale, job.unscaled),
+    )
     radius = _radius(job, row, ruler, scratch)
-    floor = min(_floor(ruler, radius), also_from)
+    floor = min(_floor(ruler, radius), extra_from)
     for column in range(0, logits.width, LANES):
         z = _logits(logits, column)
         if (z < floor) == ALL_LANES:
@@ -289,7 +314,8 @@ def keep_band(job: BandJob, row: int, scratch: int) -> None:
             _mask(
                 logits,
                 column,
-                (_distance(ruler, logits, column) > radius) & ((z < also_from) | (z >= also_below)),
+                (_distance(ruler, logits, column) > radius)
+                & ((z < extra_from) | (z >= extra_below)),
             )
 
 

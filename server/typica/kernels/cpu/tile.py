@@ -14,7 +14,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from typica.kernels.cpu.formats import Format, emit_read, steps_per_read
-from typica.kernels.cpu.memory import I32, I64, BFloatType, Matrix, emit_prefetch, pointer
+from typica.kernels.cpu.memory import (
+    I32,
+    I64,
+    BFloatType,
+    Matrix,
+    emit_prefetch,
+    pointer,
+)
 from typica.kernels.cpu.vector import (
     FLOATS,
     HAS_AVX512,
@@ -44,27 +51,55 @@ class Panel(NamedTuple):
     ahead_step: int
 
 
-def _emit_dot(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value, pack: int) -> ir.Value:
+def _emit_dot(
+    builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value, pack: int
+) -> ir.Value:
     """`sums` plus the products of the numbers that are packed into the words of `a` and `b`."""
     if pack == 1:
-        return emit_fma(builder, builder.bitcast(a, FLOATS.llvm), builder.bitcast(b, FLOATS.llvm), sums)
+        return emit_fma(
+            builder,
+            builder.bitcast(a, FLOATS.llvm),
+            builder.bitcast(b, FLOATS.llvm),
+            sums,
+        )
     if HAS_BF16:
-        pairs = (builder.bitcast(words, lanes_of(BFloatType(), 2 * LANES)) for words in (a, b))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS.llvm, sums, *pairs)
+        pairs = (
+            builder.bitcast(words, lanes_of(BFloatType(), 2 * LANES))
+            for words in (a, b)
+        )
+        return call(
+            builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS.llvm, sums, *pairs
+        )
     high = (builder.and_(words, WORDS.llvm([0xFFFF0000] * LANES)) for words in (a, b))
     low = (builder.shl(words, WORDS.llvm([16] * LANES)) for words in (a, b))
-    return _emit_dot(builder, _emit_dot(builder, sums, next(high), next(high), 1), next(low), next(low), 1)
+    return _emit_dot(
+        builder,
+        _emit_dot(builder, sums, next(high), next(high), 1),
+        next(low),
+        next(low),
+        1,
+    )
 
 
-def _emit_tile(builder: ir.IRBuilder, operands: list[ir.Value], rows: int, pack: int, format: Format) -> None:
+def _emit_tile(
+    builder: ir.IRBuilder,
+    operands: list[ir.Value],
+    rows: int,
+    pack: int,
+    format: Format,
+) -> None:
     out, out_stride, x, x_stride, panel, steps, ahead, ahead_step, accumulate = operands
 
-    def offset(base: ir.Value, index: ir.Value, stride: ir.Value, extra: int = 0) -> ir.Value:
+    def offset(
+        base: ir.Value, index: ir.Value, stride: ir.Value, extra: int = 0
+    ) -> ir.Value:
         return builder.add(builder.add(base, builder.mul(index, stride)), I64(extra))
 
     cells = list(product(range(rows), range(2)))
     targets = [
-        pointer(builder, offset(out, I64(row), out_stride, 4 * LANES * half), FLOATS.llvm)
+        pointer(
+            builder, offset(out, I64(row), out_stride, 4 * LANES * half), FLOATS.llvm
+        )
         for row, half in cells
     ]
     sums = [cgutils.alloca_once_value(builder, FLOATS.llvm(None)) for _ in cells]
@@ -81,11 +116,22 @@ def _emit_tile(builder: ir.IRBuilder, operands: list[ir.Value], rows: int, pack:
                 emit_prefetch(builder, offset(ahead, step, ahead_step, 64 * line))
             for (row, half), cell in zip(cells, sums, strict=True):
                 word = builder.load(
-                    pointer(builder, offset(offset(x, I64(row), x_stride), step, I64(4)), I32)
+                    pointer(
+                        builder,
+                        offset(offset(x, I64(row), x_stride), step, I64(4)),
+                        I32,
+                    )
                 )
                 weights = columns[2 * within + half]
                 builder.store(
-                    _emit_dot(builder, builder.load(cell), weights, broadcast(builder, word), pack), cell
+                    _emit_dot(
+                        builder,
+                        builder.load(cell),
+                        weights,
+                        broadcast(builder, word),
+                        pack,
+                    ),
+                    cell,
                 )
 
     for target, cell in zip(targets, sums, strict=True):
@@ -102,9 +148,13 @@ def _multiply(_: Any, case: Any, operands: Any) -> Any:
         for rows, pack, format in product(range(1, TILE_ROWS + 1), (1, 2), Format):
             if pack == 2 or format != Format.COMPACT:
                 block = builder.append_basic_block()
-                switch.add_case(I64(_case.py_func(rows, 4 // pack, format.value)), block)
+                switch.add_case(
+                    I64(_case.py_func(rows, 4 // pack, format.value)), block
+                )
                 builder.position_at_end(block)
-                _emit_tile(builder, cgutils.unpack_tuple(builder, operands), rows, pack, format)
+                _emit_tile(
+                    builder, cgutils.unpack_tuple(builder, operands), rows, pack, format
+                )
                 builder.branch(done)
         builder.position_at_end(done)
 
@@ -120,5 +170,11 @@ def _case(rows: int, item_size: int, format: int) -> int:
 def multiply(out: Matrix, x: Matrix, rows: int, panel: Panel) -> None:
     """`out[:rows, :32] = x[:rows] @ panel`, in float32. `rows` is at most `TILE_ROWS`."""
     matrices = (out.address, out.stride, x.address, x.stride)
-    loop = (panel.address, panel.steps, panel.ahead, panel.ahead_step, 1 if panel.accumulates else 0)
+    loop = (
+        panel.address,
+        panel.steps,
+        panel.ahead,
+        panel.ahead_step,
+        1 if panel.accumulates else 0,
+    )
     _multiply(_case(rows, x.item_size, panel.format), matrices + loop)

@@ -18,7 +18,11 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 16
 ALL_LANES = 2**LANES - 1
 
-_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_FEATURES = (
+    get_host_cpu_features()
+    if numba.config.CPU_FEATURES is None
+    else numba.config.CPU_FEATURES
+)
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BF16 = "+avx512bf16" in _FEATURES
 
@@ -26,7 +30,12 @@ Vector: TypeAlias = Any
 Emit: TypeAlias = Callable[..., ir.Value]
 
 kernel = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inline = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+inline = numba.njit(
+    error_model="numpy",
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    forceinline=True,
+)
 
 
 def lanes_of(element: ir.Type, count: int = LANES) -> ir.VectorType:
@@ -51,14 +60,20 @@ WORDS = VectorType(types.uint32, lanes_of(ir.IntType(32)))
 MASK = types.uint16
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+def call(
+    builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
+) -> ir.Value:
     """Calls one of LLVM's own intrinsics."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, name), arguments
+    )
 
 
 def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = builder.insert_element(lanes_of(scalar.type)(None), scalar, ir.IntType(32)(0))
+    first = builder.insert_element(
+        lanes_of(scalar.type)(None), scalar, ir.IntType(32)(0)
+    )
     return builder.shuffle_vector(first, first, WORDS.llvm(None))
 
 
@@ -66,27 +81,40 @@ def to_flags(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     return builder.bitcast(mask, lanes_of(ir.IntType(1)))
 
 
-def lowered(result: types.Type, parameters: Sequence[types.Type], emit: Emit) -> tuple[Any, Any]:
+def lowered(
+    result: types.Type, parameters: Sequence[types.Type], emit: Emit
+) -> tuple[Any, Any]:
     """What `@intrinsic` wants, from `emit(builder, *arguments)`. Numba casts to `parameters`."""
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+    def generate(
+        context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         value = emit(builder, *arguments)
         return context.get_dummy_value() if result == types.void else value
 
     return result(*parameters), generate
 
 
-def _lanewise(emit: Emit, operands: Sequence[types.Type], result: types.Type | None = None) -> Any:
+def _lanewise(
+    emit: Emit, operands: Sequence[types.Type], result: types.Type | None = None
+) -> Any:
     vector = WORDS if WORDS in operands else FLOATS
 
     def on_vectors(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
-        return emit(builder, *(v if v.type == vector.llvm else broadcast(builder, v) for v in values))
+        return emit(
+            builder,
+            *(v if v.type == vector.llvm else broadcast(builder, v) for v in values),
+        )
 
-    parameters = [vector if operand == vector else vector.element for operand in operands]
+    parameters = [
+        vector if operand == vector else vector.element for operand in operands
+    ]
     return lowered(result or vector, parameters, on_vectors)
 
 
-def _operator(function: Any, on_floats: Emit | None, on_words: Emit | None, result: Any = None) -> None:
+def _operator(
+    function: Any, on_floats: Emit | None, on_words: Emit | None, result: Any = None
+) -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:
         emit = on_words if WORDS in (a, b) else on_floats
@@ -98,7 +126,9 @@ def _operator(function: Any, on_floats: Emit | None, on_words: Emit | None, resu
 
 
 def _comparison(symbol: str) -> Emit:
-    return lambda builder, a, b: builder.bitcast(builder.fcmp_ordered(symbol, a, b), ir.IntType(LANES))
+    return lambda builder, a, b: builder.bitcast(
+        builder.fcmp_ordered(symbol, a, b), ir.IntType(LANES)
+    )
 
 
 _operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
@@ -136,16 +166,24 @@ def lane_numbers(_: Any) -> Any:
 
 @intrinsic
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
-    def emit(builder: ir.IRBuilder, mask: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    def emit(
+        builder: ir.IRBuilder, mask: ir.Value, a: ir.Value, b: ir.Value
+    ) -> ir.Value:
         a, b = (v if v.type == FLOATS.llvm else broadcast(builder, v) for v in (a, b))
         return builder.select(to_flags(builder, mask), a, b)
 
-    return lowered(FLOATS, [MASK, *(FLOATS if v == FLOATS else types.float32 for v in (a, b))], emit)
+    return lowered(
+        FLOATS,
+        [MASK, *(FLOATS if v == FLOATS else types.float32 for v in (a, b))],
+        emit,
+    )
 
 
 @intrinsic
 def absolute(_: Any, x: Any) -> Any:
-    return _lanewise(lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS.llvm, x), (x,))
+    return _lanewise(
+        lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS.llvm, x), (x,)
+    )
 
 
 @intrinsic
@@ -176,7 +214,11 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
 
 @intrinsic
 def count_lanes(_: Any, mask: Any) -> Any:
-    return lowered(types.int64, [MASK], lambda builder, m: builder.zext(builder.ctpop(m), ir.IntType(64)))
+    return lowered(
+        types.int64,
+        [MASK],
+        lambda builder, m: builder.zext(builder.ctpop(m), ir.IntType(64)),
+    )
 
 
 def _reduction(combine: Emit) -> Emit:
@@ -185,7 +227,11 @@ def _reduction(combine: Emit) -> Emit:
     def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         for shift in (8, 4, 2, 1):
             x = combine(
-                builder, x, builder.shuffle_vector(x, x, WORDS.llvm([i ^ shift for i in range(LANES)]))
+                builder,
+                x,
+                builder.shuffle_vector(
+                    x, x, WORDS.llvm([i ^ shift for i in range(LANES)])
+                ),
             )
         return builder.extract_element(x, ir.IntType(32)(0))
 

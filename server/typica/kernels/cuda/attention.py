@@ -17,16 +17,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from typica.kernels.cuda.cache_write import cache_offset
 from typica.kernels.cuda.elementwise import INFINITY, soft_capped
-from typica.kernels.cuda.placement import cache_offset
 from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST_PEAK = tl.constexpr(-1e30)  # finite, for a row that sees no key of a tile or of a part
+_LOWEST_PEAK = tl.constexpr(
+    -1e30
+)  # finite, for a row that sees no key of a tile or of a part
 _NO_WINDOW = 2**30
 
-_DECODE_PROGRAMS = 1024  # several waves on the largest cards, so that uneven contexts even out
+_DECODE_PROGRAMS = (
+    1024  # several waves on the largest cards, so that uneven contexts even out
+)
 _PREFILL_PROGRAMS = 256  # fewer, since each of their parts is larger to store
 _PARTS_FOR_EACH_TILE = 32  # on average; more would take longer to merge than they save
 
@@ -45,9 +49,13 @@ class PagedAttention:
     def __init__(self, device: torch.device, max_sequences: int) -> None:
         self._slots = max(triton.next_power_of_2(max_sequences), 32)
         # For each split tile and KV head, how many parts are done. Every launch leaves them at zero.
-        self._arrivals = torch.zeros(2 * _DECODE_PROGRAMS, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(
+            2 * _DECODE_PROGRAMS, dtype=torch.int32, device=device
+        )
 
-    def attend(self, queries: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attend(
+        self, queries: Tensor, attention: Attention, cache: KVCache, batch: Batch
+    ) -> Tensor:
         """`queries` is `[tokens, heads, head_size]`, and the cache already holds the step's own tokens."""
         assert len(batch.block_tables) <= self._slots
         out = torch.empty_like(queries)
@@ -74,12 +82,17 @@ class PagedAttention:
         tile_tokens = 1 if decode else tiling.rows // group
         most_tiles = sequences if decode else len(queries) // tile_tokens + sequences
         programs = _DECODE_PROGRAMS if decode else _PREFILL_PROGRAMS
-        useful_parts = min(triton.cdiv(table_width * BLOCK_SIZE, tiling.shortest_part), _PARTS_FOR_EACH_TILE)
+        useful_parts = min(
+            triton.cdiv(table_width * BLOCK_SIZE, tiling.shortest_part),
+            _PARTS_FOR_EACH_TILE,
+        )
         splits = min(max(programs // attention.kv_heads, 1), most_tiles * useful_parts)
 
         # A tile that is split is longer than a part, so rounding up at most doubles the number of parts.
         partial_rows = 2 * splits * attention.heads * tile_tokens
-        partials = queries.new_empty((partial_rows, attention.head_size), dtype=torch.float32)
+        partials = queries.new_empty(
+            (partial_rows, attention.head_size), dtype=torch.float32
+        )
         log_totals = queries.new_empty(partial_rows, dtype=torch.float32)
         _attend[attention.kv_heads, most_tiles + splits](
             queries,
@@ -119,7 +132,11 @@ def _tiling(group: int, padded_size: int, element_size: int, decode: bool) -> Ti
     if decode:
         return Tiling(fewest_rows, keys, shortest_part=128, warps=4, stages=3)
     # The queries stay in shared memory too. float32 gets no help from the matrix units, and would spill.
-    rows = fewest_rows if element_size == 4 else max(fewest_rows, 128 if padded_size <= 128 else keys)
+    rows = (
+        fewest_rows
+        if element_size == 4
+        else max(fewest_rows, 128 if padded_size <= 128 else keys)
+    )
     return Tiling(rows, keys, shortest_part=512, warps=8 if rows >= 64 else 4, stages=3)
 
 
@@ -164,7 +181,15 @@ def _attend(
 ) -> None:
     kv_head = tl.program_id(0)
     sequence, index, parts, parts_before = _find_work(
-        positions, query_starts, sequences, splits, window, DECODE, SLOTS, TOKENS, SHORTEST_PART
+        positions,
+        query_starts,
+        sequences,
+        splits,
+        window,
+        DECODE,
+        SLOTS,
+        TOKENS,
+        SHORTEST_PART,
     )
     if sequence >= sequences:
         return
@@ -178,7 +203,9 @@ def _attend(
     dims = tl.arange(0, PADDED)[None, :]
     real = rows < token_count * GROUP
     inside = real[:, None] & (dims < SIZE)
-    heads = ((first_token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    heads = (
+        (first_token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head
+    ) * GROUP + rows % GROUP
     query = tl.load(queries + heads[:, None] * SIZE + dims, inside, 0.0)
     first_position = tl.load(positions + first_token)
     position = first_position + rows // GROUP
@@ -198,9 +225,13 @@ def _attend(
     for first_key in range(start, end, KEYS):
         # Read a turn ahead, the table takes no stage of the pipeline from the keys and values.
         cached = next_cached[:, None] + dims
-        next_cached = _key_offsets(table, first_key + KEYS, end, kv_head, KV_HEADS, SIZE, KEYS)
+        next_cached = _key_offsets(
+            table, first_key + KEYS, end, kv_head, KV_HEADS, SIZE, KEYS
+        )
         key_positions = first_key + tl.arange(0, KEYS)
-        written = (key_positions < end)[:, None] & (dims < SIZE)  # a weight of 0 would not silence a NaN
+        written = (key_positions < end)[:, None] & (
+            dims < SIZE
+        )  # a weight of 0 would not silence a NaN
         key = tl.load(keys + cached, written, 0.0)
         value = tl.load(values + cached, written, 0.0)
 
@@ -218,7 +249,12 @@ def _attend(
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        weighted = tl.dot(
+            weights.to(value.dtype),
+            value,
+            weighted * decay[:, None],
+            input_precision="ieee",
+        )
 
     attended = weighted * (1 / tl.maximum(total, 1e-30))[:, None]
     if parts == 1:
@@ -329,8 +365,15 @@ def _merge(
         part = first_part + tl.arange(0, AT_ONCE)[:, None, None]
         stored = part * TOKENS * GROUP + rows
         # Other programs wrote these, so they must come from the cache that all share.
-        log_total = tl.load(log_totals + stored, real & (part < parts), -INFINITY, cache_modifier=".cg")
-        partial = tl.load(partials + stored * SIZE + dims, inside & (part < parts), 0.0, cache_modifier=".cg")
+        log_total = tl.load(
+            log_totals + stored, real & (part < parts), -INFINITY, cache_modifier=".cg"
+        )
+        partial = tl.load(
+            partials + stored * SIZE + dims,
+            inside & (part < parts),
+            0.0,
+            cache_modifier=".cg",
+        )
         new_peak = tl.maximum(peak, tl.max(log_total, 0))
         weights = tl.exp2(log_total - new_peak)
         decay = tl.exp2(peak - new_peak)

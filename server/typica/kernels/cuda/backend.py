@@ -9,11 +9,20 @@ from torch.nn import functional
 from typica.kernels.cuda import layers
 from typica.kernels.cuda.attention import PagedAttention
 from typica.kernels.cuda.band import keep_band
+from typica.kernels.cuda.cache_write import place
 from typica.kernels.cuda.draw import draw
 from typica.kernels.cuda.graphs import GraphRecorder
-from typica.kernels.cuda.placement import place
 from typica.kernels.cuda.rows import keep_allowed, keep_between, penalise, row_stats
-from typica.kernels.operands import Attention, Band, Batch, KVCache, Linear, Norm, Penalties, RowStats
+from typica.kernels.operands import (
+    Attention,
+    Band,
+    Batch,
+    KVCache,
+    Linear,
+    Norm,
+    Penalties,
+    RowStats,
+)
 from typica.kernels.reference import Kernels, Step
 
 
@@ -23,7 +32,9 @@ class CudaKernels(Kernels):
     name = "cuda"
     replays = "graphs"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, max_sequences: int = 512) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, max_sequences: int = 512
+    ) -> None:
         super().__init__(device, dtype)
         self._recorder = GraphRecorder(device) if device.type == "cuda" else None
         self._attention = PagedAttention(device, self.replay_size(max_sequences))
@@ -45,12 +56,18 @@ class CudaKernels(Kernels):
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         y = functional.linear(x, linear.weight, linear.bias)
-        return y if linear.activation is None else layers.activate(y, linear.activation, linear.gated)
+        return (
+            y
+            if linear.activation is None
+            else layers.activate(y, linear.activation, linear.gated)
+        )
 
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
         layers.logits(x, head, soft_cap, out)
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
+    ) -> Tensor:
         queries = place(qkv, attention, cache, batch)
         return self._attention.attend(queries, attention, cache, batch)
 
@@ -69,5 +86,7 @@ class CudaKernels(Kernels):
     def keep_band(self, logits: Tensor, band: Band) -> None:
         keep_band(logits, band)
 
-    def draw(self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor) -> None:
+    def draw(
+        self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor
+    ) -> None:
         draw(logits, keys, temperature, out)

@@ -16,20 +16,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from typica.kernels.cuda.chunks import chunk_grid, own_chunk, own_row, own_slot, row_slots
+from typica.kernels.cuda.chunks import (
+    chunk_grid,
+    own_chunk,
+    own_row,
+    own_slot,
+    row_slots,
+)
 from typica.kernels.cuda.elementwise import INFINITY, is_finite
 from typica.kernels.operands import Band
 
 _PIVOTS = tl.constexpr(16)
 _TILE = tl.constexpr(1024)  # of the list of undecided tokens
-_ONE = tl.constexpr(2.0**42)  # a weight of 1 in fixed point: counts up to two million fit in int64
+_ONE = tl.constexpr(
+    2.0**42
+)  # a weight of 1 in fixed point: counts up to two million fit in int64
 
 # Distances, as bits.
 _FARTHEST = tl.constexpr(0x7F800000)  # infinity
 _EIGHTH = tl.constexpr(0x3E000000)
 _FOUR = tl.constexpr(0x40800000)
 _OCTAVE = tl.constexpr(1 << 23)
-_ABSENT = tl.constexpr(-1)  # a token that takes no part: neither weighed, listed nor masked
+_ABSENT = tl.constexpr(
+    -1
+)  # a token that takes no part: neither weighed, listed nor masked
 
 
 def keep_band(logits: Tensor, band: Band) -> None:
@@ -53,17 +63,23 @@ def _search(
     log_total: tl.tensor,
     upper_scale: tl.tensor,
     unscaled: tl.tensor,
-    also_from: tl.tensor,
-    also_below: tl.tensor,
+    extra_from: tl.tensor,
+    extra_below: tl.tensor,
     tallies: tl.tensor,
     lists: tl.tensor,
     lengths: tl.tensor,
     VOCAB: tl.constexpr,
     STAGE: tl.constexpr,
 ) -> None:
-    band = Band(centre, target, log_total, upper_scale, unscaled, also_from, also_below)
+    band = Band(
+        centre, target, log_total, upper_scale, unscaled, extra_from, extra_below
+    )
     if _is_active(band):
-        row, listed, length = own_row(logits, VOCAB), own_row(lists, VOCAB), lengths + tl.program_id(0)
+        row, listed, length = (
+            own_row(logits, VOCAB),
+            own_row(lists, VOCAB),
+            lengths + tl.program_id(0),
+        )
         if STAGE == "tally":
             tl.store(length, 0, tl.program_id(1) == 0)
             _tally_chunk(row, band, tallies, VOCAB)
@@ -74,7 +90,9 @@ def _search(
 
 
 @triton.jit
-def _tally_chunk(row: tl.tensor, band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> None:
+def _tally_chunk(
+    row: tl.tensor, band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr
+) -> None:
     tokens, present = own_chunk(VOCAB)
     logit, distance = _measure(row, tokens, present, band)
     weight = _weigh(logit, distance, band)
@@ -104,7 +122,11 @@ def _sift_chunk(
     undecided = _sift(row + tokens, present, logit, distance, low, high, band)
     count = tl.sum(undecided.to(tl.int32))
     if count > 0:
-        _pack(listed + tl.atomic_add(length_counter, count, sem="relaxed"), tokens, undecided)
+        _pack(
+            listed + tl.atomic_add(length_counter, count, sem="relaxed"),
+            tokens,
+            undecided,
+        )
 
 
 @triton.jit
@@ -127,20 +149,31 @@ def _settle_row(
 
 @triton.jit
 def _tally_list(
-    row: tl.tensor, listed: tl.tensor, length: tl.tensor, pivots: tl.tensor, band: tl.tuple
+    row: tl.tensor,
+    listed: tl.tensor,
+    length: tl.tensor,
+    pivots: tl.tensor,
+    band: tl.tuple,
 ) -> tl.tensor:
     tally = tl.zeros((_PIVOTS,), tl.int64)
     for start in range(0, length, _TILE):
         places = start + tl.arange(0, _TILE)
         present = places < length
-        logit, distance = _measure(row, tl.load(listed + places, present, 0), present, band)
+        logit, distance = _measure(
+            row, tl.load(listed + places, present, 0), present, band
+        )
         tally += _tally(distance, _fixed_point(_weigh(logit, distance, band)), pivots)
     return tally
 
 
 @triton.jit
 def _sift_list(
-    row: tl.tensor, listed: tl.tensor, length: tl.tensor, low: tl.tensor, high: tl.tensor, band: tl.tuple
+    row: tl.tensor,
+    listed: tl.tensor,
+    length: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    band: tl.tuple,
 ) -> tl.tuple:
     """Shortens the list in place. Returns its least and greatest distance, and its new length."""
     nearest, farthest, kept = high, low, 0
@@ -170,13 +203,17 @@ def _is_active(band: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _measure(row: tl.tensor, tokens: tl.tensor, present: tl.tensor, band: tl.tuple) -> tl.tuple:
+def _measure(
+    row: tl.tensor, tokens: tl.tensor, present: tl.tensor, band: tl.tuple
+) -> tl.tuple:
     """The tokens' logits and distances."""
     logit = tl.load(row + tokens, present, -INFINITY)
     offset = logit - tl.load(band.centre + tl.program_id(0))
     if band.upper_scale is not None:
         scaled = (offset > 0) & (tl.load(band.unscaled + tokens, present, 0) == 0)
-        offset = tl.where(scaled, offset * tl.load(band.upper_scale + tl.program_id(0)), offset)
+        offset = tl.where(
+            scaled, offset * tl.load(band.upper_scale + tl.program_id(0)), offset
+        )
     distance = tl.abs(offset).to(tl.int32, bitcast=True)
     return logit, tl.where(is_finite(logit) & (offset == offset), distance, _ABSENT)
 
@@ -187,7 +224,9 @@ def _weigh(logit: tl.tensor, distance: tl.tensor, band: tl.tuple) -> tl.tensor:
     if band.log_total is None:
         weight = 1.0
     else:
-        weight = tl.maximum(tl.exp(logit - tl.load(band.log_total + tl.program_id(0))), 1 / _ONE)
+        weight = tl.maximum(
+            tl.exp(logit - tl.load(band.log_total + tl.program_id(0))), 1 / _ONE
+        )
     return tl.where(distance == _ABSENT, 0.0, weight)
 
 
@@ -207,21 +246,39 @@ def _first_pivot(index: tl.tensor, band: tl.tuple) -> tl.tensor:
     """They span the radii of real rows. The last is infinity: any other radius only takes longer."""
     for_counts = index * (_OCTAVE // 4) + _FOUR  # 4, 5, 6, 7, 8, 10 ... 48
     for_masses = index * (_OCTAVE // 2) + _EIGHTH  # 1/8, 3/16, 1/4 ... 16
-    return tl.where(index < _PIVOTS - 1, for_counts if band.log_total is None else for_masses, _FARTHEST)
+    return tl.where(
+        index < _PIVOTS - 1,
+        for_counts if band.log_total is None else for_masses,
+        _FARTHEST,
+    )
 
 
 @triton.jit
 def _first_bracket(band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
     slots, present = row_slots(VOCAB)
-    chunks = tl.load(tallies + slots[:, None] * _PIVOTS + tl.arange(0, _PIVOTS)[None, :], present[:, None], 0)
+    chunks = tl.load(
+        tallies + slots[:, None] * _PIVOTS + tl.arange(0, _PIVOTS)[None, :],
+        present[:, None],
+        0,
+    )
     target = tl.minimum(tl.load(band.target + tl.program_id(0)), VOCAB)
     needed = tl.maximum(_fixed_point(target), 1)
-    return _narrow(0, _FARTHEST, needed, _first_pivot(tl.arange(0, _PIVOTS), band), tl.sum(chunks, 0))
+    return _narrow(
+        0,
+        _FARTHEST,
+        needed,
+        _first_pivot(tl.arange(0, _PIVOTS), band),
+        tl.sum(chunks, 0),
+    )
 
 
 @triton.jit
 def _narrow(
-    low: tl.tensor, high: tl.tensor, needed: tl.tensor, pivots: tl.tensor, tally: tl.tensor
+    low: tl.tensor,
+    high: tl.tensor,
+    needed: tl.tensor,
+    pivots: tl.tensor,
+    tally: tl.tensor,
 ) -> tl.tuple:
     """The part of `[low, high]` where the tally reaches `needed`, and the weight still needed there.
 
@@ -247,9 +304,11 @@ def _sift(
 ) -> tl.tensor:
     """Masks the tokens beyond the bracket, and tells which are within it."""
     outside = distance > high
-    if band.also_from is not None:
+    if band.extra_from is not None:
         row = tl.program_id(0)
-        outside &= (logit < tl.load(band.also_from + row)) | (logit >= tl.load(band.also_below + row))
+        outside &= (logit < tl.load(band.extra_from + row)) | (
+            logit >= tl.load(band.extra_below + row)
+        )
     tl.store(addresses, tl.where(outside, -INFINITY, logit), present)
     return (low <= distance) & (distance <= high)
 

@@ -6,7 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from typica.kernels import noise
-from typica.kernels.cuda.chunks import chunk_grid, own_chunk, own_row, own_slot, row_slots
+from typica.kernels.cuda.chunks import (
+    chunk_grid,
+    own_chunk,
+    own_row,
+    own_slot,
+    row_slots,
+)
 from typica.kernels.cuda.elementwise import INFINITY, is_finite
 from typica.kernels.operands import NO_TOKEN
 
@@ -21,7 +27,9 @@ def draw(logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor) -> None
     grid = chunk_grid(logits)
     peaks, scores = logits.new_empty(grid), logits.new_empty(grid)
     nominees = logits.new_empty(grid, dtype=torch.int32)
-    _nominate[grid](logits, keys, temperature, peaks, scores, nominees, vocab, num_warps=8)
+    _nominate[grid](
+        logits, keys, temperature, peaks, scores, nominees, vocab, num_warps=8
+    )
     _elect[(rows,)](peaks, scores, nominees, out, vocab, num_warps=1)
 
 
@@ -38,7 +46,9 @@ def _nominate(
     """Scores are relative to the chunk's peak, so that large logits do not round the noise away."""
     tokens, present = own_chunk(VOCAB)
     logit = tl.load(own_row(logits, VOCAB) + tokens, present, -INFINITY)
-    peak = tl.max(tl.where(logit == logit, logit, INFINITY))  # the maximum would pass over a NaN
+    peak = tl.max(
+        tl.where(logit == logit, logit, INFINITY)
+    )  # the maximum would pass over a NaN
     slot = own_slot()
     tl.store(peaks + slot, peak)
     if is_finite(peak):  # a filter leaves most chunks empty, and those need no noise
@@ -53,7 +63,11 @@ def _nominate(
 
 @triton.jit(do_not_specialize=["out"])
 def _elect(
-    peaks: tl.tensor, scores: tl.tensor, nominees: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr
+    peaks: tl.tensor,
+    scores: tl.tensor,
+    nominees: tl.tensor,
+    out: tl.tensor,
+    VOCAB: tl.constexpr,
 ) -> None:
     slots, present = row_slots(VOCAB)
     chunk_peak = tl.load(peaks + slots, present, -INFINITY)
@@ -64,7 +78,9 @@ def _elect(
 
 
 @triton.jit
-def _first_largest(scores: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+def _first_largest(
+    scores: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tuple:
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, VOCAB - 1))
 

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from typica.kernels.cuda.chunks import chunk_grid, own_chunk, own_row, own_slot, row_slots
+from typica.kernels.cuda.chunks import (
+    chunk_grid,
+    own_chunk,
+    own_row,
+    own_slot,
+    row_slots,
+)
 from typica.kernels.cuda.elementwise import INFINITY, is_finite
 from typica.kernels.operands import Penalties, RowStats
 
@@ -60,7 +66,9 @@ def _summarise_chunk(
 
 
 @triton.jit
-def _combine_summaries(summaries: tl.tensor, stats: tl.tensor, VOCAB: tl.constexpr) -> None:
+def _combine_summaries(
+    summaries: tl.tensor, stats: tl.tensor, VOCAB: tl.constexpr
+) -> None:
     slots, present = row_slots(VOCAB)
     summary = summaries + slots * _SUMMARY
     peaks = tl.load(summary, present, -INFINITY)
@@ -80,12 +88,20 @@ def _combine_summaries(summaries: tl.tensor, stats: tl.tensor, VOCAB: tl.constex
     row, rows = tl.program_id(0), tl.num_programs(0)
     tl.store(stats + row, peak)
     tl.store(stats + rows + row, peak + tl.log(total))
-    tl.store(stats + 2 * rows + row, peak + tl.sum(decays * (moments + totals * shifts)) / total)
+    tl.store(
+        stats + 2 * rows + row,
+        peak + tl.sum(decays * (moments + totals * shifts)) / total,
+    )
     tl.store(stats + 3 * rows + row, alive)
-    tl.store(stats + 4 * rows + row, tl.sqrt(tl.sum(squares + counts * centred * centred) / alive))
+    tl.store(
+        stats + 4 * rows + row,
+        tl.sqrt(tl.sum(squares + counts * centred * centred) / alive),
+    )
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "since", "repetition", "frequency", "presence"])
+@triton.jit(
+    do_not_specialize=["rows", "slots", "since", "repetition", "frequency", "presence"]
+)
 def _penalise(
     logits: tl.tensor,
     rows: tl.tensor,
@@ -108,7 +124,9 @@ def _penalise(
     changes = is_recent | (count > 0)
     logit = tl.load(addresses, changes, 0.0)
     factor = tl.load(repetition + index)
-    logit = tl.where(is_recent, tl.where(logit > 0, logit / factor, logit * factor), logit)
+    logit = tl.where(
+        is_recent, tl.where(logit > 0, logit / factor, logit * factor), logit
+    )
     cost = count * tl.load(frequency + index) + tl.load(presence + index)
     tl.store(addresses, tl.where(count > 0, logit - cost, logit), changes)
 
@@ -124,7 +142,9 @@ def _keep_allowed(logits: tl.tensor, allowed: tl.tensor, VOCAB: tl.constexpr) ->
 
 
 @triton.jit(do_not_specialize=["lows", "highs"])
-def _keep_between(logits: tl.tensor, lows: tl.tensor, highs: tl.tensor, VOCAB: tl.constexpr) -> None:
+def _keep_between(
+    logits: tl.tensor, lows: tl.tensor, highs: tl.tensor, VOCAB: tl.constexpr
+) -> None:
     low, high = tl.load(lows + tl.program_id(0)), tl.load(highs + tl.program_id(0))
     if (low > -INFINITY) | (high < INFINITY):
         tokens, present = own_chunk(VOCAB)

@@ -1,0 +1,1 @@
+"""BPE-dropout: tokenizing with merges skipped at random, under a seed."""

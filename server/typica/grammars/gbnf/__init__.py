@@ -1,0 +1,14 @@
+"""Translates GBNF, llama.cpp's notation, to a Lark grammar of exactly the same language."""
+
+from typica.grammars.gbnf.lexemes import parser_nodes
+from typica.grammars.gbnf.nodes import GbnfError
+from typica.grammars.gbnf.parser import parse
+from typica.grammars.gbnf.simplify import simplify
+from typica.grammars.gbnf.writer import write_lark
+
+__all__ = ["GbnfError", "gbnf_to_lark"]
+
+
+def gbnf_to_lark(source: str) -> str:
+    rules = simplify(parse(source))
+    return write_lark(rules, parser_nodes(rules))
