@@ -17,10 +17,13 @@ from benchmarks.sampler import EXTENDED, PENALTIES
 from benchmarks.shapes import LLAMA_8B
 from benchmarks.tables import print_head, print_row
 from typica.engine.channel import frame
-from typica.engine.loop import Capacity, Engine
+from typica.engine.engine import Engine
 from typica.engine.messages import Prompt, Report, Request
 from typica.kernels.operands import Attention, RowStats
-from typica.kernels.reference import Kernels
+from typica.kernels.reference import ReferenceKernels
+from typica.model.cache_needs import FullContext
+from typica.model.capacity import Capacity
+from typica.model.executor import Executor
 from typica.sampling.params import SamplingParams
 from typica.sampling.state import SpecialIds
 from typica.text.tokenizer import byte_tokenizer
@@ -38,7 +41,7 @@ JOINING_PROMPT = 125
 STEPS = 60
 
 
-class IdleKernels(Kernels):
+class IdleKernels(ReferenceKernels):
     """Pads and replays as a GPU does, and does nothing else but draw letters."""
 
     replays = "graphs"
@@ -72,26 +75,16 @@ def idle_engine():
         replayable=True,
         short_rope=None,
         attentions=[Attention(4096, 1, 1, 1.0)],
-        forward=lambda batch, caches, rows, logits: (
-            logits.zero_() if is_starting else None
-        ),
+        cache_needs=[FullContext()],
+        forward=lambda inputs, logits: logits.zero_() if is_starting else None,
     )
+    capacity = Capacity(100_000, context=16384, max_sequences=256, max_step_tokens=2048)
+    executor = Executor(decoder, capacity, replay=True)
     is_starting = True
-    notable = SpecialIds(frozenset([256]), frozenset([256]), 198)
-    capacity = Capacity(
-        blocks=100_000, context=16384, max_sequences=256, max_tokens=2048
-    )
-    engine = Engine(
-        decoder,
-        Vocabulary(byte_tokenizer()),
-        notable,
-        capacity,
-        replay=True,
-        overlap=True,
-    )
-    engine.capture_graphs()
+    executor.capture_graphs()
     is_starting = False
-    return engine
+    special_ids = SpecialIds(frozenset([256]), frozenset([256]), 198)
+    return Engine(executor, Vocabulary(byte_tokenizer()), special_ids, overlap=True)
 
 
 def host_seconds(engine, streams, context, sampling, stop, before_step=lambda: None):

@@ -48,15 +48,16 @@ def typical_sampling(buffer, *, tuned=True):
     kernels = choose_kernels(
         buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1
     )
-    notable = SpecialIds.within(buffer.shape[1], [2], range(17), 0)
-    sampler = Sampler(kernels, buffer, notable, max_rows=len(buffer))
+    rows, vocab_size = buffer.shape
+    special_ids = SpecialIds.within(vocab_size, [2], range(17), 0)
+    sampler = Sampler(kernels, vocab_size, special_ids, rows)
     params = SamplingParams(**EXTENDED)
     no_bans = Bans(params, (), (), buffer.shape[1])
     states = [
         SamplingState(params, array("i", [0]), 1, stream, no_bans)
         for stream in range(len(buffer))
     ]
-    return lambda: sampler.sample(states)
+    return lambda: sampler.sample(buffer, states)
 
 
 def typicas_seconds(batches):

@@ -44,9 +44,9 @@ def make_kernels(name, dtype=torch.float32):
         from typica.kernels.cpu.backend import CpuKernels
 
         return CpuKernels(torch.device("cpu"), dtype)
-    from typica.kernels.reference import Kernels
+    from typica.kernels.reference import ReferenceKernels
 
-    return Kernels(torch.device("cpu"), dtype)
+    return ReferenceKernels(torch.device("cpu"), dtype)
 
 
 @pytest.fixture(params=["reference", *TUNED])

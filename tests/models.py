@@ -22,7 +22,7 @@ _COMMON = {
     "eos_token_id": 256,
     "pad_token_id": None,
 }
-_MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -42,16 +42,16 @@ _LLAMA_3_ROPE = {
 FUSED = {
     "llama": {"rope_parameters": _LLAMA_3_ROPE},
     "mistral": {"sliding_window": 20, "head_dim": 32},
-    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen2": {"use_sliding_window": True, **MIXED},
     "qwen3": {"head_dim": 32},
     "gemma": {"head_dim": 32},
     "gemma2": {
         "head_dim": 32,
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
-        **_MIXED,
+        **MIXED,
     },
-    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 20, **_MIXED},
+    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 20, **MIXED},
     "phi3": {
         "sliding_window": 20,
         "rope_parameters": _LONG_ROPE,
@@ -59,7 +59,7 @@ FUSED = {
     },
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
 }
-STOCK = {
+UNFUSED = {
     "gpt_neox": {"num_key_value_heads": 4},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "mixtral": {"num_local_experts": 3, "sliding_window": 20},
@@ -73,14 +73,14 @@ STOCK = {
 
 def tiny_config(family, **changes):
     return AutoConfig.for_model(
-        family, **_COMMON | (FUSED | STOCK).get(family, {}) | changes
+        family, **_COMMON | (FUSED | UNFUSED).get(family, {}) | changes
     )
 
 
-def random_model(config):
+def random_model(config, auto_class=AutoModelForCausalLM):
     torch.manual_seed(0)
     model = (
-        AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        auto_class.from_config(config, attn_implementation="eager")
         .eval()
         .requires_grad_(False)
     )

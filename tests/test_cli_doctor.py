@@ -8,7 +8,7 @@ from tests.conftest import HAS_GPU, needs_simulation
 from tests.models import tiny_config
 from tests.serving import TYPICA
 from tests.simulated_cuda.process import environment
-from typica.kernels.reference import PRIMITIVES
+from typica.kernels.interface import PRIMITIVES
 
 
 def doctor(*arguments, **variables):

@@ -1,4 +1,4 @@
-"""Turns the many ways in which a checkpoint fails to load into one line that says what to do."""
+"""Turns each way in which a checkpoint fails to load into a line that says what to do."""
 
 import re
 from collections.abc import Iterator
@@ -14,70 +14,84 @@ from transformers.utils.hub import cached_file
 
 from typica.errors import TypicaError
 
+# torch and transformers report these in a plain RuntimeError or ValueError, so only
+# the words tell them apart. They choose the advice, and the load fails either way.
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory")
+_NEEDS_OWN_CODE = re.compile("trust_remote_code|custom code")
+_UNKNOWN_ARCHITECTURE = re.compile(
+    "does not recognize this architecture|Unrecognized configuration class"
+)
 
-def has_file(model: str, name: str) -> bool:
-    """Whether a folder or a model on the hub has the file, which is downloaded if so."""
-    path = cached_file(
+
+def find_file(model: str, name: str) -> str | None:
+    """Returns the path of a model's file, if it has one. A file on the hub is fetched."""
+    return cached_file(
         model,
         name,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
-    return path is not None
 
 
 @contextmanager
 def explained_failures(model: str) -> Iterator[None]:
+    """Turns any error into a `TypicaError`."""
     try:
         with explained_lack_of_memory(model):
             yield
     except TypicaError:
         raise
-    except (
-        Exception
-    ) as error:  # transformers, tokenizers and safetensors share no base class
+    except Exception as error:  # the libraries share no base class
         raise TypicaError(_explain(model, error)) from error
 
 
 @contextmanager
 def explained_lack_of_memory(model: str) -> Iterator[None]:
+    """Turns a failed allocation into a `TypicaError`."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        if not isinstance(error, MemoryError) and not re.search(
-            "out of memory|allocate memory", str(error)
-        ):
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise TypicaError(
-            f"There is too little memory for {model}: free some, or choose a smaller model, --dtype "
-            "or --max-step-tokens."
+            f"There is too little memory for {model}: free some, or choose a smaller "
+            "model, --dtype or --max-step-tokens."
         ) from error
 
 
 def _explain(model: str, error: BaseException) -> str:
-    causes, text = [error], str(error)
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
-
-    if any(isinstance(cause, GatedRepoError) for cause in causes):
-        return f"{model} is gated: ask for access at https://huggingface.co/{model}, and set HF_TOKEN."
-    if any(
-        isinstance(cause, RepositoryNotFoundError | HFValidationError)
-        for cause in causes
-    ):
-        return f"{model} is no folder or public model: check the name, or set HF_TOKEN if it is private."
-    if "trust_remote_code" in text or "custom code" in text:
-        return f"{model} needs code of its own, which Typica never runs: choose a model from docs/models.md."
-    if (
-        "does not recognize this architecture" in text
-        or "Unrecognized configuration class" in text
-    ):
-        return f"The architecture of {model} is not supported: choose one from docs/models.md."
-    is_folder = Path(model).is_dir()
-    advice = (
-        "that the folder holds a whole checkpoint"
-        if is_folder
-        else "the name, HF_TOKEN and the network"
-    )
+    text = str(error)
+    if _was_caused_by(error, GatedRepoError):
+        return (
+            f"{model} is gated: ask for access at https://huggingface.co/{model}, and "
+            "set HF_TOKEN."
+        )
+    if _was_caused_by(error, RepositoryNotFoundError, HFValidationError):
+        return (
+            f"{model} is no folder or public model: check the name, or set HF_TOKEN if "
+            "it is private."
+        )
+    if _NEEDS_OWN_CODE.search(text):
+        return (
+            f"{model} needs code of its own, which Typica never runs: choose a model "
+            "from docs/models.md."
+        )
+    if _UNKNOWN_ARCHITECTURE.search(text):
+        return (
+            f"The architecture of {model} is not supported: choose one from "
+            "docs/models.md."
+        )
+    if Path(model).is_dir():
+        suspects = "that the folder holds a whole checkpoint"
+    else:
+        suspects = "the name, HF_TOKEN and the network"
     reason = text.strip().partition("\n")[0] or type(error).__name__
-    return f"Cannot load {model}: check {advice}. ({reason})"
+    return f"Cannot load {model}: check {suspects}. ({reason})"
+
+
+def _was_caused_by(error: BaseException | None, *kinds: type[BaseException]) -> bool:
+    while error is not None:
+        if isinstance(error, kinds):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -15,7 +15,7 @@ from typica.engine.startup import start_engine
 from typica.errors import TypicaError
 from typica.kernels.cuda import layers
 from typica.kernels.cuda.backend import CudaKernels
-from typica.kernels.reference import PRIMITIVES
+from typica.kernels.interface import PRIMITIVES
 from typica.text.tokenizer import byte_tokenizer
 
 pytestmark = pytest.mark.cuda

@@ -12,7 +12,7 @@ from benchmarks.shapes import LLAMA_8B
 from tests.conftest import needs_simulation
 from tests.engine.driving import request
 from tests.simulated_cuda.runtime import simulated_cuda
-from typica.engine import backend, startup
+from typica.engine import kernel_choice, startup
 from typica.engine.config import EngineConfig
 from typica.engine.messages import Failed, Finished
 from typica.kernels import check
@@ -84,15 +84,7 @@ def started(tmp_path_factory):
     config = EngineConfig(
         model=str(folder), device="cuda", load_format="dummy", max_model_len=context
     )
-    load_model = startup.load_model
     checked = set()
-
-    def load_as_from_files(*arguments, **options):
-        """transformers reserves one block for all of a checkpoint, which can then never be given back."""
-        torch.empty(2 * 8_030_261_248, dtype=torch.uint8, device="cuda")
-        with patch.context() as loading:
-            loading.setattr("typica.model.checkpoint.spare_memory", lambda _: 2**60)
-            return load_model(*arguments, **options)
 
     def check_and_note(*arguments):
         failures = check.check_kernels(*arguments)
@@ -104,8 +96,7 @@ def started(tmp_path_factory):
         torch.inference_mode(),
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(startup, "load_model", load_as_from_files)
-        patch.setattr(backend, "check_kernels", check_and_note)
+        patch.setattr(kernel_choice, "check_kernels", check_and_note)
         # With no values there is nothing to compare, but each kernel must still be launched.
         patch.setattr(
             Comparison, "_compare", lambda self, run, *_, **__: run(self._tuned)

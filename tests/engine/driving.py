@@ -1,11 +1,14 @@
 """Drives an engine in this process."""
 
-import copy
+import tempfile
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from typica.engine.loop import Capacity, Engine
+import torch
+
+from typica.engine.engine import Engine
 from typica.engine.messages import (
     Failed,
     Finished,
@@ -14,7 +17,11 @@ from typica.engine.messages import (
     Request,
     Token,
 )
-from typica.engine.startup import build_decoder
+from typica.model.capacity import Capacity
+from typica.model.checkpoint import Checkpoint
+from typica.model.executor import Executor
+from typica.model.loading import load_decoder
+from typica.model.step import InputSlice, StepInput
 from typica.sampling.params import OFF, SamplingParams
 from typica.sampling.state import SpecialIds
 from typica.text.tokenizer import byte_tokenizer
@@ -23,12 +30,17 @@ from typica.text.vocabulary import Vocabulary
 CONTEXT = 256
 
 
-def decoder_of(model, kernels):
-    decoder = build_decoder(
-        copy.deepcopy(model).to(kernels.device, kernels.dtype), kernels, CONTEXT
-    )
+def load(name, kernels, context=CONTEXT):
+    decoder = load_decoder(Checkpoint.open(str(name)), kernels, context)
     decoder.verify()
     return decoder
+
+
+def decoder_of(model, kernels, context=CONTEXT):
+    """Saves a transformers model, and loads it as the server would."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return load(folder, kernels, context)
 
 
 def new_engine(
@@ -38,22 +50,37 @@ def new_engine(
     blocks=64,
     sequences=16,
     tokens=256,
+    context=CONTEXT,
     replay=False,
     overlap=False,
+    drafter=None,
 ):
     tokenizer = tokenizer or byte_tokenizer()
     vocabulary = Vocabulary(tokenizer)
-    notable = SpecialIds.within(
+    special_ids = SpecialIds.within(
         decoder.vocab_size, [tokenizer.eos_token_id], vocabulary.special_ids, 0
     )
-    capacity = Capacity(
-        blocks, min(CONTEXT, 32 * blocks), sequences, max(tokens, sequences)
-    )
-    engine = Engine(
-        decoder, vocabulary, notable, capacity, replay=replay, overlap=overlap
-    )
-    engine.capture_graphs()
-    return engine
+    context = min(context, 32 * blocks)
+    capacity = Capacity(blocks, context, sequences, max(tokens, sequences))
+    executor = Executor(decoder, capacity, replay=replay)
+    executor.capture_graphs()
+    return Engine(executor, vocabulary, special_ids, overlap=overlap, drafter=drafter)
+
+
+def logits_of(decoder, token_ids, cuts=()):
+    """The logits after each token, from a step for each part between the cuts."""
+    blocks = [5, 2, 7, 1, 3, 6, 4]
+    capacity = Capacity(14, CONTEXT, 2, 64 if cuts else len(token_ids))
+    executor = Executor(decoder, capacity, replay=bool(cuts))
+    if decoder.kernels.device.type == "cuda":
+        executor.capture_graphs()
+    groups = range(len(executor.layout.groups))
+    tables = [array("i", [block + 7 * group for block in blocks]) for group in groups]
+    logits = []
+    for start, end in pairwise([0, *cuts, len(token_ids)]):
+        piece = InputSlice(token_ids[start:end], start, tables, draws=end - start)
+        logits.append(executor.execute(StepInput([piece])).draw_logits.clone())
+    return torch.cat(logits).cpu()
 
 
 def request(id, prompt, max_tokens=8, n=1, seed=0, **fields):

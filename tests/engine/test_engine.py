@@ -8,110 +8,20 @@ import torch
 
 from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
-from tests.models import random_model, tiny_config
-from typica.grammars import ReplyGrammar, regex_rules
+from tests.engine.traffic import (
+    END,
+    KINDS,
+    MODEL,
+    PaddingKernels,
+    alone,
+    count_computed,
+    grammar_of,
+    mixed_requests,
+    outcome,
+)
 from typica.grammars import matcher as grammars
-from typica.grammars.compiler import GrammarCompiler
 from typica.grammars.matcher import Grammar
-from typica.kernels.cpu.backend import CpuKernels
-from typica.model.runner import Runner
 from typica.sampling.logprobs import LogprobOptions
-from typica.text.tokenizer import byte_tokenizer
-
-TOKENIZER = byte_tokenizer()
-END = TOKENIZER.eos_token_id
-MODEL = random_model(tiny_config("llama"))
-
-
-class PaddingKernels(CpuKernels):
-    """Pads its replayed steps to a few sizes, and captures them at start-up, as a GPU does."""
-
-    replays = "graphs"
-
-    def replay_size(self, rows):
-        return next(size for size in (1, 4, 8, 16, 64, 512) if size >= rows)
-
-
-def grammar_of(pattern):
-    grammar = ReplyGrammar({})
-    grammar.allow(regex_rules(pattern))
-    return GrammarCompiler(TOKENIZER.backend_tokenizer, 259, frozenset([END])).compile(
-        grammar.source()
-    )
-
-
-def favouring(text, amount=12):
-    return dict.fromkeys(TOKENIZER.encode(text), amount)
-
-
-KINDS = [
-    {"temperature": 0, "scores": LogprobOptions(3), "prompt_scores": LogprobOptions(2)},
-    {
-        "typical_p": 0.5,
-        "typical_p_sigma": 1,
-        "typical_p_lambda": 1.5,
-        "scores": LogprobOptions(kept=True),
-        "n": 2,
-    },
-    {
-        "dry_multiplier": 2,
-        "repetition_penalty": 1.3,
-        "frequency_penalty": 0.5,
-        "logit_bias": favouring("abc"),
-    },
-    {
-        "top_a": 0.1,
-        "top_n_sigma": 3,
-        "xtc_probability": 0.5,
-        "dynamic_temperature": True,
-        "dynatemp_max": 2,
-    },
-    {"banned_strings": ["AB", "bba"], "logit_bias": favouring("abc"), "temperature": 3},
-    {
-        "stop": ("ca",),
-        "logit_bias": favouring("abc"),
-        "temperature": 3,
-        "min_tokens": 2,
-    },
-    {"logit_bias": {END: 7}, "custom_token_bans": [1, 2, 3], "top_k": 50},
-    {"grammar": "[a-c]{3,20}!", "banned_strings": ["aa"], "temperature": 3},
-    {"max_tokens": 0, "prompt_scores": LogprobOptions(1)},
-]
-
-
-def mixed_requests(count, seed, longest_reply=45):
-    """Every kind of request, on prompts that share their starts and end near the edges of blocks."""
-    chance = random.Random(seed)
-    story = [chance.randrange(256) for _ in range(100)]
-    requests = []
-    for id in range(count):
-        fields = {
-            "max_tokens": chance.randint(longest_reply // 3, longest_reply)
-        } | KINDS[id % len(KINDS)]
-        prompt = story[: chance.choice([1, 28, 31, 32, 33, 62, 64, 90])]
-        pattern = fields.pop("grammar", None)
-        requests.append(
-            (request(id, prompt, seed=id, **fields), pattern and grammar_of(pattern))
-        )
-    return requests
-
-
-def alone(decoder, requests):
-    return {
-        key: reply
-        for one in requests
-        for key, reply in run(new_engine(decoder), [one]).items()
-    }
-
-
-def outcome(reply):
-    return (
-        reply.tokens,
-        reply.text,
-        reply.scores,
-        reply.prompt_scores,
-        reply.finished[:4],
-    )
 
 
 @pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=str)
@@ -192,18 +102,6 @@ def test_the_cuda_kernels_end_to_end(graphs):
                 )
 
 
-def count_computed(monkeypatch):
-    """The tokens of each step."""
-    counts, run_step = [], Runner.run
-
-    def counted(runner, pieces, *rest):
-        counts.append(sum(len(piece.token_ids) for piece in pieces))
-        run_step(runner, pieces, *rest)
-
-    monkeypatch.setattr(Runner, "run", counted)
-    return counts
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("step_tokens", [40, 100, 2048])
 @pytest.mark.parametrize("scores", [None, LogprobOptions(2)])
@@ -269,9 +167,8 @@ def test_a_prompt_may_fill_the_whole_cache(decoder, overlap, fields):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_nan_in_one_sequence_fails_it_alone_and_leaves_no_trace_in_the_cache(overlap):
-    model = random_model(tiny_config("llama"))
-    model.model.embed_tokens.weight[258] = torch.nan
-    decoder = decoder_of(model, make_kernels("cpu", torch.bfloat16))
+    decoder = decoder_of(MODEL, make_kernels("cpu", torch.bfloat16))
+    decoder.embeddings[258] = torch.nan
     engine, sound = (
         new_engine(decoder, blocks=4, overlap=overlap),
         request(1, [5, 6, 7], 60, custom_token_bans=[258]),
@@ -299,9 +196,8 @@ def test_nan_in_one_sequence_fails_it_alone_and_leaves_no_trace_in_the_cache(ove
 def test_a_token_whose_values_are_not_finite_spoils_no_shared_prefix(kernels, dtype):
     if kernels.name == "cpu":
         dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-    model = random_model(tiny_config("llama"))
-    model.model.embed_tokens.weight[258] = torch.nan
-    decoder = decoder_of(model, make_kernels(kernels.name, dtype))
+    decoder = decoder_of(MODEL, make_kernels(kernels.name, dtype))
+    decoder.embeddings[258] = torch.nan
     engine, sound = (
         new_engine(decoder),
         request(1, [*range(35), 7], 2, custom_token_bans=[258]),
@@ -401,3 +297,15 @@ def test_a_reply_that_cannot_avoid_a_banned_phrase_ends_without_it(decoder, lett
         [(trapped, grammar_of(f"[{letters[0]}-{letters[-1]}]{{9}}"))],
     )[0, 0]
     assert reply.text == "" and reply.finished.reason == "content_filter"
+
+
+def test_scored_prompts_never_need_more_logits_than_the_buffer_has(decoder):
+    scored = {"max_tokens": 1, "prompt_scores": LogprobOptions(1)}
+    chance = random.Random(0)
+    prompts = [chance.choices(range(256), k=chance.randint(1, 250)) for _ in range(30)]
+    requests = [request(id, prompt, **scored) for id, prompt in enumerate(prompts)]
+    engine = new_engine(decoder, blocks=200, tokens=2048)
+    assert engine.capacity.max_logit_rows == 16 + 256
+    expected = alone(decoder, requests)
+    for key, reply in run(engine, requests).items():
+        assert outcome(reply) == outcome(expected[key])

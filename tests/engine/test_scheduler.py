@@ -2,14 +2,19 @@
 
 from array import array
 
-from typica.engine.blocks import BlockPool
+from typica.engine.block_pool import BlockPool
+from typica.engine.cache_manager import CacheManager
 from typica.engine.scheduler import Scheduler
 from typica.engine.sequence import Sequence
+from typica.model.cache_needs import FullContext
+from typica.model.capacity import Capacity
 
 
 def scheduler_with(prompts, blocks=1000, sequences=8, tokens=64):
     """`prompts` are pairs of a request and a length. No two share a prefix."""
-    scheduler = Scheduler(BlockPool(range(blocks)), sequences, tokens, horizon=1000)
+    capacity = Capacity(blocks, 10_000, sequences, tokens)
+    cache = CacheManager(BlockPool(range(blocks)), [FullContext()], capacity)
+    scheduler = Scheduler(cache, capacity, horizon=1000)
     return scheduler, [
         add(scheduler, request, length, token)
         for token, (request, length) in enumerate(prompts)
@@ -27,7 +32,7 @@ def step(scheduler):
     chunks = scheduler.schedule()
     for sequence, _, end in chunks:
         if end == len(sequence.tokens):
-            sequence.tokens.append(0)
+            sequence.append(0)
     return {sequence: end - start for sequence, start, end in chunks}
 
 
@@ -77,7 +82,11 @@ def test_truncating_never_rewrites_a_published_block():
     scheduler, (sequence,) = scheduler_with([(0, 62)])
     for _ in range(5):
         step(scheduler)
-    published, digest = sequence.block_table[1], sequence.digest(1)
+    published, digest = sequence.blocks.tables[0][1], sequence.digest(1)
     scheduler.truncate(sequence, 63)
     assert step(scheduler) == {sequence: 31}
-    assert sequence.block_table[1] != published == scheduler.pool.find(digest)
+    assert (
+        sequence.blocks.tables[0][1]
+        != published
+        == scheduler.cache.pool.find((0, digest))
+    )

@@ -1,5 +1,7 @@
-"""The scheduler under random traffic, beside a model of the cache that knows what each slot holds."""
+"""The scheduler under random traffic, beside a cache that knows what it holds."""
 
+import itertools
+import math
 import random
 from array import array
 from collections import Counter
@@ -7,10 +9,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from typica.engine.blocks import BlockPool
+from typica.engine.block_pool import BlockPool
+from typica.engine.cache_manager import CacheManager
 from typica.engine.scheduler import OVERTAKING_STEPS, Scheduler
 from typica.engine.sequence import Sequence
 from typica.kernels.operands import BLOCK_SIZE
+from typica.model.cache_needs import FullContext, SlidingWindow
+from typica.model.capacity import Capacity
 
 
 class CheckedScheduler(Scheduler):
@@ -27,7 +32,9 @@ class CheckedScheduler(Scheduler):
         super()._start(*arguments)
 
     def _grow(self, sequence):
-        had_room = self._blocks_lacking(sequence) <= self.pool.free
+        is_running = sequence in self.running
+        lacking = self.cache.blocks_lacking(sequence) if is_running else math.inf
+        had_room = lacking <= self.cache.pool.free
         super()._grow(sequence)
         self.unexplained = self.unexplained if had_room else 0
 
@@ -42,17 +49,34 @@ class Job:
 
 
 class Simulation:
-    """Takes steps in the engine's order. A slot holds a hash of its token and of all those before it."""
+    """Takes steps in the engine's order.
 
-    def __init__(self, blocks, sequences, tokens, overlap=False, rewinds=0.0):
-        self.scheduler = CheckedScheduler(
-            BlockPool(range(blocks)), sequences, max(tokens, sequences), 200
-        )
-        self.overlap, self.rewinds, self.step_tokens = (
-            overlap,
-            rewinds,
-            max(tokens, sequences),
-        )
+    A slot of the cache holds a hash of its token and of all those before it.
+    """
+
+    def __init__(
+        self,
+        blocks,
+        sequences,
+        tokens,
+        overlap=False,
+        rewinds=0.0,
+        *,
+        needs=None,
+        context=None,
+        rewind_lengths=(4,),
+    ):
+        needs = needs or [FullContext()]
+        self.context = context or blocks * BLOCK_SIZE
+        self.step_tokens = max(tokens, sequences)
+        capacity = Capacity(blocks, self.context, sequences, self.step_tokens)
+        self.pool = BlockPool(range(1, blocks + 1))
+        cache = CacheManager(self.pool, needs, capacity)
+        self.scheduler = CheckedScheduler(cache, capacity, 200)
+        self.needs = needs
+        self.overlap = overlap
+        self.rewinds = rewinds
+        self.rewind_lengths = itertools.cycle(rewind_lengths)
         self.chance, self.slots = random.Random(0), {}
         self.live, self.in_flight, self.ended = {}, [], {}
         self.computed = self.most_blocks = 0
@@ -72,17 +96,16 @@ class Simulation:
                         self._end(sequence, now)
             self._step(now)
             if not self.live and all(job.arrives <= now for job in jobs):
-                assert self.scheduler.pool.free == self.scheduler.pool.size
+                assert self.pool.free == self.pool.size
                 return self.ended
         raise AssertionError("some request never ended")
 
     def _add(self, request, job):
-        context = self.scheduler.pool.size * BLOCK_SIZE
         for _ in range(job.n):
             sequence = Sequence(
                 request,
                 array("i", job.prompt),
-                min(len(job.prompt) + job.new_tokens, context),
+                min(len(job.prompt) + job.new_tokens, self.context),
             )
             self.live[sequence] = len(job.prompt)
             self.scheduler.add(sequence)
@@ -113,32 +136,32 @@ class Simulation:
             self._collect(now)
 
     def _check_holders(self):
-        pool = self.scheduler.pool
-        held = Counter(
-            block
-            for sequence in self.scheduler.running
-            for block in sequence.block_table
-        )
+        pool = self.pool
+        held = Counter()
+        for sequence in self.scheduler.running:
+            blocks = sequence.blocks
+            for table, first in zip(blocks.tables, blocks.first_held, strict=True):
+                held.update(table[first:])
         assert pool.size - pool.free == len(held)
         assert all(pool.holders(block) == count for block, count in held.items())
         self.most_blocks = max(self.most_blocks, len(held))
 
     def _compute(self, sequence, tokens, start, end):
         self.computed += end - start
-        # Reading back the last slot of each block is enough, since it depends on all before it.
-        for position in [
-            *range(BLOCK_SIZE - 1, start, BLOCK_SIZE),
-            *range(max(start - 1, 0), end),
-        ]:
-            block = sequence.block_table[position // BLOCK_SIZE]
-            slot, content = (
-                (block, position % BLOCK_SIZE),
-                hash(tuple(tokens[: position + 1])),
-            )
-            if position >= start:
-                assert block not in self.scheduler.pool._digest_of
-                self.slots[slot] = content
-            assert self.slots[slot] == content
+        for group, need in enumerate(self.needs):
+            table = sequence.blocks.tables[group]
+            window = getattr(need, "tokens", start + 1)
+            first_seen = max(0, start + 1 - window)
+            # The last slot of each block is enough, since it depends on all before it.
+            block_ends = range(first_seen | (BLOCK_SIZE - 1), start, BLOCK_SIZE)
+            for position in [*block_ends, *range(max(start - 1, first_seen), end)]:
+                block = table[position // BLOCK_SIZE]
+                slot = (block, position % BLOCK_SIZE)
+                content = hash((group, *tokens[: position + 1]))
+                if position >= start:
+                    assert block not in self.pool._key_of
+                    self.slots[slot] = content
+                assert self.slots[slot] == content
 
     def _collect(self, now):
         landed, self.in_flight = self.in_flight, []
@@ -146,13 +169,12 @@ class Simulation:
             sequence.in_flight = False
             if sequence not in self.live:
                 continue
-            sequence.tokens.append(token)
+            sequence.append(token)
             if len(sequence.tokens) >= sequence.max_length:
                 self._end(sequence, now)
             elif self.chance.random() < self.rewinds:
-                self.scheduler.truncate(
-                    sequence, max(self.live[sequence], len(sequence.tokens) - 4)
-                )
+                length = len(sequence.tokens) - next(self.rewind_lengths)
+                self.scheduler.truncate(sequence, max(self.live[sequence], length))
 
 
 def random_jobs(chance, blocks):
@@ -190,7 +212,8 @@ def test_every_request_ends_in_bounded_time_and_reads_only_its_own_tokens(overla
         crowd = Simulation(*sizes, rewinds=0.05 * (seed % 2))
         ended = crowd.run(jobs)
         preemptions += crowd.scheduler.preemptions
-        # At worst a request waits for all the others, and everything takes twice as long as it does alone.
+        # At worst a request waits for all the others, and everything takes twice as
+        # long as it does alone.
         alone = sum(
             Simulation(*sizes).run([Job(0, job.prompt, job.new_tokens, job.n)])[0] + 1
             for job in jobs
@@ -200,6 +223,46 @@ def test_every_request_ends_in_bounded_time_and_reads_only_its_own_tokens(overla
             for request, job in enumerate(jobs)
         ), seed
     assert preemptions > 100
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_sliding_windows_read_only_their_own_tokens_from_a_cache_that_just_fits(
+    overlap,
+):
+    """Some rewinds go back past what a window has kept."""
+    preemptions = 0
+    for seed in range(60):
+        chance = random.Random(seed)
+        window = SlidingWindow(chance.choice([1, 20, 32, 33, 70]))
+        needs = chance.choice([[window], [FullContext(), window, window]])
+        tokens = chance.choice([16, 50])
+        context = 14 * BLOCK_SIZE
+        least = sum(need.most_blocks(context, tokens) for need in needs)
+        simulation = Simulation(
+            least + chance.choice([0, 0, 7]),
+            chance.choice([1, 3, 16]),
+            tokens,
+            overlap,
+            rewinds=0.01,
+            needs=needs,
+            context=context,
+            rewind_lengths=[4, 30, 150],
+        )
+        jobs = random_jobs(chance, 14)[:6]
+        for job in jobs:
+            job.new_tokens *= 3
+            job.n = min(job.n, 2)
+        assert len(simulation.run(jobs)) == len(jobs)
+        preemptions += simulation.scheduler.preemptions
+    assert preemptions > 20
+
+
+def test_a_sliding_window_holds_no_more_blocks_for_a_longer_sequence():
+    window = SlidingWindow(100)
+    simulation = Simulation(500, 4, 64, needs=[window], context=10_000)
+    simulation.run([Job(0, list(range(3000)), 200)])
+    assert simulation.computed == 3199
+    assert simulation.most_blocks <= window.most_blocks(10_000, 64) == 9
 
 
 @pytest.mark.parametrize("overlap", [False, True])

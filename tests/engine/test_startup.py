@@ -7,14 +7,15 @@ import torch
 from tests.engine.driving import new_engine, request, run
 from tests.models import save_tiny_model, tiny_config
 from typica.engine.config import EngineConfig
-from typica.engine.loop import Capacity
 from typica.engine.startup import start_engine
 from typica.engine.trials import run_largest_steps
 from typica.errors import TypicaError
 from typica.kernels.cpu.backend import CpuKernels
 from typica.kernels.devices import choose_dtype
-from typica.model.checkpoint import load_config, load_model
-from typica.model.runner import Runner
+from typica.model.capacity import Capacity
+from typica.model.checkpoint import Checkpoint
+from typica.model.executor import Executor
+from typica.model.fallback.loading import load_model
 from typica.text.tokenizer import load_tokenizer
 
 
@@ -49,7 +50,7 @@ def test_on_a_gpu_the_cache_fills_its_share_and_leaves_room_for_the_largest_step
         dtype="bfloat16",
         gpu_memory_utilization=0.3,
     )
-    run_largest_steps(engine.capacity, lambda *_, **__: engine)
+    run_largest_steps(engine.capacity, engine.executor.layout, lambda _: engine)
     free, total = torch.cuda.mem_get_info()
     assert 0.3 * total - 2**31 < total - free <= 0.3 * total
 
@@ -57,32 +58,33 @@ def test_on_a_gpu_the_cache_fills_its_share_and_leaves_room_for_the_largest_step
 def test_the_trial_that_sizes_a_gpus_cache_runs_the_largest_steps(
     tiny_folder, monkeypatch
 ):
-    engine, shapes, run_step = (
-        start(tiny_folder, max_num_seqs=8, max_model_len=100),
-        [],
-        Runner.run,
-    )
+    engine = start(tiny_folder, max_num_seqs=8, max_model_len=100)
+    shapes = []
+    execute = Executor.execute
 
-    def watched(runner, pieces, rows, drawn):
-        shapes.append((len(pieces), len(rows)))
-        run_step(runner, pieces, rows, drawn)
+    def watched(executor, step, drawn):
+        output = execute(executor, step, drawn)
+        rows = len(output.draw_logits) + sum(map(len, output.scored_logits))
+        shapes.append((len(step.slices), rows))
+        return output
 
-    monkeypatch.setattr(Runner, "run", watched)
-    run_largest_steps(engine.capacity, lambda *_, **__: engine)
+    monkeypatch.setattr(Executor, "execute", watched)
+    run_largest_steps(engine.capacity, engine.executor.layout, lambda _: engine)
     assert np.max(shapes, axis=0).tolist() == [8, 256]
 
 
 def test_the_trial_engines_buffers_are_freed(tiny_folder):
-    decoder, logits = start(tiny_folder)._runner._decoder, []
+    executor = start(tiny_folder).executor
+    logits = []
 
-    def watched_engine(capacity, replay):
+    def watched_engine(capacity):
         engine = new_engine(
-            decoder, blocks=capacity.blocks, sequences=4, tokens=64, replay=replay
+            executor.decoder, blocks=capacity.blocks, sequences=4, tokens=64
         )
-        logits.append(weakref.ref(engine._runner.logits))
+        logits.append(weakref.ref(engine.executor._logits))
         return engine
 
-    run_largest_steps(Capacity(0, 64, 4, 64), watched_engine)
+    run_largest_steps(Capacity(0, 64, 4, 64), executor.layout, watched_engine)
     assert logits[0]() is None
 
 
@@ -93,10 +95,8 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(tiny_folder):
 
 
 def test_loading_takes_no_kernels_from_the_hub(tiny_folder):
-    name = str(tiny_folder)
-    assert not load_model(
-        name, load_config(name), torch.device("cpu"), torch.float32, dummy=False
-    ).use_kernels
+    checkpoint = Checkpoint.open(str(tiny_folder))
+    assert not load_model(checkpoint, torch.device("cpu"), torch.float32).use_kernels
 
 
 def test_a_wrong_cpu_kernel_leaves_everything_to_plain_torch(tiny_folder, monkeypatch):

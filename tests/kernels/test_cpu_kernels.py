@@ -12,12 +12,13 @@ from tests.conftest import make_kernels
 from typica.kernels.cpu.buffers import Pool
 from typica.kernels.cpu.formats import Format
 from typica.kernels.cpu.vector import HAS_AVX512
-from typica.kernels.operands import Linear
+from typica.kernels.operands import Norm
+from typica.kernels.weight import DenseWeight
 
 
 def weights_read_back(weight):
     kernels = make_kernels("cpu", torch.bfloat16)
-    packed = kernels.pack(Linear(weight))
+    packed = kernels.pack(DenseWeight(weight))
     return packed, kernels.linear(
         torch.eye(weight.shape[1], dtype=torch.bfloat16), packed
     ).T
@@ -42,6 +43,18 @@ def test_a_pruned_matrix_stays_plain():
     weight = (torch.randn(32, 64) * (torch.arange(64) % 2)).bfloat16()
     packed, restored = weights_read_back(weight)
     assert packed.format == Format.PLAIN and torch.equal(restored, weight.float())
+
+
+@pytest.mark.parametrize(
+    "operation", [torch.neg, torch.Tensor.zero_, torch.Tensor.tolist, lambda x: x * 2]
+)
+def test_a_capture_refuses_what_its_replay_would_leave_out(operation):
+    kernels = make_kernels("cpu")
+    x = torch.ones(2, 16)
+    norm = Norm(torch.ones(16), 1e-6)
+    with pytest.raises(RuntimeError, match="may call only primitives"):
+        kernels.capture(lambda: operation(kernels.norm(x, norm)))
+    torch.testing.assert_close(kernels.norm(x * 2, norm), x)
 
 
 @pytest.mark.parametrize("keep_view", [False, True])

@@ -9,7 +9,7 @@ from tests.conftest import make_kernels
 from typica.kernels.comparison import Comparison
 from typica.kernels.noise import gumbel_noise
 from typica.kernels.operands import BLOCK_SIZE, Attention, Band, Batch, KVCache
-from typica.kernels.reference import Kernels
+from typica.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.cuda
 
@@ -44,7 +44,9 @@ def banded(kernels, logits, band):
 
 
 def test_statistics_of_awkward_rows(cuda, awkward_rows):
-    expected = Kernels(cuda.device, cuda.dtype).row_stats(awkward_rows, counts=True)
+    expected = ReferenceKernels(cuda.device, cuda.dtype).row_stats(
+        awkward_rows, counts=True
+    )
     torch.testing.assert_close(
         cuda.row_stats(awkward_rows, counts=True), expected, atol=1e-5, rtol=1e-5
     )
@@ -54,7 +56,7 @@ def test_statistics_of_awkward_rows(cuda, awkward_rows):
 def test_counts_are_exact_on_awkward_rows(cuda, awkward_rows, count):
     peak = awkward_rows.amax(-1)
     band = Band(peak, torch.full_like(peak, count))
-    expected = banded(Kernels(cuda.device, cuda.dtype), awkward_rows, band)
+    expected = banded(ReferenceKernels(cuda.device, cuda.dtype), awkward_rows, band)
     assert torch.equal(banded(cuda, awkward_rows, band), expected)
 
 
@@ -63,7 +65,7 @@ def test_counts_are_exact_on_awkward_rows(cuda, awkward_rows, count):
     [(0.0, 0.0), (0.0, 40.0), (0.35, 0.0), (0.35, -3.0), (0.999, 0.3)],
 )
 def test_masses_are_exact_on_awkward_rows(cuda, awkward_rows, mass, shift):
-    reference = Kernels(cuda.device, cuda.dtype)
+    reference = ReferenceKernels(cuda.device, cuda.dtype)
     stats = reference.row_stats(awkward_rows)
 
     def kept(kernels, target):

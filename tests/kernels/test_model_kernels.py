@@ -7,8 +7,10 @@ import torch
 
 from typica.kernels.check import check_kernels, small_workload
 from typica.kernels.comparison import Comparison
-from typica.kernels.operands import Attention, Linear, Norm
-from typica.kernels.reference import PRIMITIVES, Kernels
+from typica.kernels.interface import PRIMITIVES
+from typica.kernels.operands import Attention, Norm
+from typica.kernels.reference import ReferenceKernels, use_plain_form
+from typica.kernels.weight import DenseWeight
 
 NORM = Norm(
     torch.ones(1), 1e-6
@@ -59,7 +61,7 @@ LAYERS = {
     "plain": Attention(2, 2, 64, 1),
     "grouped": Attention(9, 3, 64, 1, rope_table=rope_table(64)),
     "seven to a group": Attention(7, 1, 128, 1, rope_table=rope_table(128)),
-    "head of 96, partly rope_table": Attention(2, 2, 96, 1, rope_table=rope_table(72)),
+    "head of 96, partly rotated": Attention(2, 2, 96, 1, rope_table=rope_table(72)),
     "head of 16": Attention(4, 2, 16, 1, rope_table=rope_table(16)),
     "window and cap": Attention(
         2, 1, 256, 1, window=21, soft_cap=1.5, rope_table=rope_table(256)
@@ -89,7 +91,7 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
 
     norm, head = (
         Norm(random(64), 1e-6),
-        tuned.pack(Linear(random(100, 64).to(tuned.dtype))),
+        tuned.pack(DenseWeight(random(100, 64).to(tuned.dtype))),
     )
     x, out, expected = random(2, 64), random(2, 100), random(2, 100)
     replay = tuned.capture(lambda: tuned.logits(tuned.norm(x, norm), head, 0.0, out))
@@ -109,19 +111,19 @@ def test_the_start_up_check_names_each_primitive_that_does_nothing_or_raises(pri
     def fail(*_, **__):
         raise OSError("no ptxas\nmore")
 
-    kernels = Kernels(torch.device("cpu"), torch.float32)
+    kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
     setattr(kernels, primitive, fail)
     assert check_kernels(kernels, small_workload(kernels)) == {
         primitive: f"The reference kernel for `{primitive}` does not compile or run (no ptxas)."
     }
     setattr(kernels, primitive, lambda *_, **__: None)
     assert list(check_kernels(kernels, small_workload(kernels))) == [primitive]
-    kernels.use_plain_form(primitive)
+    use_plain_form(kernels, primitive)
     assert check_kernels(kernels, small_workload(kernels)) == {}
 
 
 def test_the_start_up_check_notices_an_error_of_one_percent():
-    class Wrong(Kernels):
+    class Wrong(ReferenceKernels):
         def attend(self, *operands):
             return super().attend(*operands) * 1.01
 

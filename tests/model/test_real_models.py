@@ -1,20 +1,15 @@
 """Real checkpoints against transformers."""
 
-from array import array
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.bpe_dropout.dropout_fixtures import ENGLISH
 from tests.conftest import make_kernels
-from tests.engine.driving import CONTEXT, decoder_of, new_engine, request, run
+from tests.engine.driving import load, logits_of, new_engine, request, run
 from tests.models import GPT2, SMOL
 from tests.oracle import deviations, typical_set
-from typica.engine.startup import build_decoder
 from typica.kernels.cpu.backend import CpuKernels
-from typica.model.inputs import InputSlice
-from typica.model.runner import Runner
 from typica.sampling.logprobs import LogprobOptions
 
 
@@ -22,7 +17,7 @@ class Real:
     def __init__(self, name):
         self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name)
         self.model = self.load(torch.float32)
-        self.decoder = decoder_of(self.model, make_kernels("cpu"))
+        self.decoder = load(name, make_kernels("cpu"))
         self.ids = self.tokenizer.encode(ENGLISH)[:200]
 
     def load(self, dtype):
@@ -34,19 +29,7 @@ class Real:
         return self.model(torch.tensor([ids])).logits[0]
 
     def our_logits(self, kernels):
-        decoder = build_decoder(self.load(kernels.dtype), kernels, CONTEXT)
-        runner = Runner(
-            decoder,
-            blocks=8,
-            context=CONTEXT,
-            max_sequences=1,
-            max_tokens=200,
-            replay=False,
-        )
-        runner.run(
-            [InputSlice(self.ids, 0, array("i", range(1, 8)))], list(range(200)), None
-        )
-        return runner.logits
+        return logits_of(load(self.name, kernels), self.ids)
 
 
 @pytest.fixture(scope="module", params=[SMOL, GPT2])
@@ -130,7 +113,7 @@ def test_traces_match_the_oracle(real):
     for logits, token, score in zip(rows, reply.tokens, reply.scores, strict=True):
         probabilities, deviation = deviations(logits)
         members = typical_set(
-            logits, *fields.values(), special_ids=engine.notable.special
+            logits, *fields.values(), special_ids=engine.special_ids.special
         )
         assert members[token]
         assert score.surprise()["deviation"] == pytest.approx(

@@ -10,17 +10,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from tests.conftest import make_kernels
+from tests.engine import driving
 from tests.models import random_model, save_tiny_model, tiny_config
 from typica.errors import TypicaError
-from typica.model.checkpoint import end_of_sequence_ids, load_config, load_model
+from typica.model.checkpoint import Checkpoint
 
-TOKENS = torch.tensor([[1, 2, 3]])
+TOKENS = [1, 2, 3]
 
 
 def load(folder, dtype=torch.float32):
-    return load_model(
-        str(folder), load_config(str(folder)), torch.device("cpu"), dtype, dummy=False
-    )
+    return driving.load(folder, make_kernels("reference", dtype))
+
+
+def logits(folder):
+    return driving.logits_of(load(folder), TOKENS)
 
 
 def change_weights(folder, change):
@@ -171,10 +175,10 @@ def test_a_scale_is_seen_beside_a_vision_tower(tmp_path):
     ],
 )
 def test_harmless_extras_change_nothing(tmp_path, family, keys, fields):
-    expected = load(save_tiny_model(tmp_path, family))(TOKENS).logits
+    expected = logits(save_tiny_model(tmp_path, family))
     add_tensors(tmp_path, *keys)
     change_config(tmp_path, **fields)
-    torch.testing.assert_close(load(tmp_path)(TOKENS).logits, expected)
+    torch.testing.assert_close(logits(tmp_path), expected)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
@@ -214,7 +218,7 @@ def test_a_weight_that_overflows_float16_is_refused_with_the_remedy(tmp_path):
 def test_a_damaged_generation_config_does_not_lose_the_end_tokens(tmp_path):
     file = save_tiny_model(tmp_path) / "generation_config.json"
     file.write_text('{"eos_token_id": [256, 7]}')
-    assert end_of_sequence_ids(load(tmp_path)) == {256, 7}
+    assert Checkpoint.open(str(tmp_path)).end_ids == {256, 7}
     file.write_text('{"eos_token_id": [256, 7],}')
     with pytest.raises(TypicaError, match=r"generation_config\.json"):
         load(tmp_path)
@@ -237,3 +241,82 @@ def test_the_operator_sees_the_warnings_that_typica_does_not_act_on(tmp_path):
     assert "Unrecognized keys in `rope_parameters`" in log
     assert "Left out 1 tensors" in log
     assert "LOAD REPORT" not in log
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("key", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])
+def test_a_missing_tensor_is_refused_by_name(tmp_path, family, key):
+    save_tiny_model(tmp_path, family)
+    change_weights(tmp_path, lambda all: {k: v for k, v in all.items() if k != key})
+    with pytest.raises(TypicaError, match=f"lacks weights.*{key}"):
+        load(tmp_path)
+
+
+def in_shards(folder, weights):
+    shards = {key: f"part-{index % 3}.safetensors" for index, key in enumerate(weights)}
+    for shard in set(shards.values()):
+        own = {key: weights[key] for key in weights if shards[key] == shard}
+        save_file(own, folder / shard)
+    index = {"metadata": {}, "weight_map": shards}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def pickled(folder, weights):
+    torch.save(weights, folder / "pytorch_model.bin")
+
+
+def pickled_long_ago(folder, weights):
+    file = folder / "pytorch_model.bin"
+    torch.save(weights, file, _use_new_zipfile_serialization=False)
+
+
+def without_the_prefix(folder, weights):
+    bare = {key.removeprefix("model."): weight for key, weight in weights.items()}
+    save_file(bare, folder / "model.safetensors")
+
+
+def with_the_head_alone(folder, weights):
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, folder / "model.safetensors")
+
+
+def with_the_head_twice(folder, weights):
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        in_shards,
+        pickled,
+        pickled_long_ago,
+        without_the_prefix,
+        with_the_head_alone,
+        with_the_head_twice,
+    ],
+)
+def test_each_way_of_saving_a_tied_model_gives_its_logits(tmp_path, save):
+    expected = logits(save_tiny_model(tmp_path, tie_word_embeddings=True))
+    file = tmp_path / "model.safetensors"
+    weights = {key: weight.clone() for key, weight in load_file(file).items()}
+    file.unlink()
+    save(tmp_path, weights)
+    decoder = load(tmp_path)
+    assert torch.equal(driving.logits_of(decoder, TOKENS), expected)
+    assert decoder.head.weight.data_ptr() == decoder.embeddings.data_ptr()
+
+
+def test_a_head_of_its_own_is_used_though_the_config_says_tied(tmp_path):
+    expected = logits(save_tiny_model(tmp_path))
+    change_config(tmp_path, tie_word_embeddings=True)
+    assert torch.equal(logits(tmp_path), expected)
+
+
+def test_a_loaded_model_no_longer_depends_on_its_files(tmp_path):
+    decoder = load(save_tiny_model(tmp_path, "gpt2"))
+    expected = driving.logits_of(decoder, TOKENS)
+    file = tmp_path / "model.safetensors"
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert torch.equal(driving.logits_of(decoder, TOKENS), expected)

@@ -31,12 +31,12 @@ def sample(kernels, logits, states, special=(), newline=None):
     """The logits that each row was drawn from, and the tokens. By default the last token is the newline."""
     logits = torch.tensor(np.array(logits), dtype=torch.float32, device=kernels.device)
     rows, vocab_size = logits.shape
-    notable = SpecialIds(
+    special_ids = SpecialIds(
         frozenset(), frozenset(special), vocab_size - 1 if newline is None else newline
     )
-    sampler = Sampler(kernels, logits, notable, max_rows=rows)
-    sampler.sample(states)
-    return logits.cpu().numpy(), sampler.drawn.tolist()
+    draw = Sampler(kernels, vocab_size, special_ids, rows).sample(logits, states)
+    tokens = draw.wait().tokens
+    return logits.cpu().numpy(), tokens
 
 
 def kept(kernels, logits, **fields):

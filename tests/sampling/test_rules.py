@@ -14,7 +14,7 @@ from scipy.stats import chisquare
 from tests.conftest import make_kernels
 from tests.oracle import typical_set
 from tests.sampling.rows import kept, sample, softmax, state
-from typica.sampling.dry import dry
+from typica.sampling.dry import dry_penalties
 from typica.sampling.sampler import Sampler
 from typica.sampling.state import SpecialIds
 
@@ -227,14 +227,13 @@ def test_bias_and_bans_come_before_the_penalties(kernels):
 
 def test_the_repetition_penalty_can_spare_the_newline(kernels):
     sparing = state([0, 1], repetition_penalty=2, penalize_nl=False)
-    sparing.newline = 1
-    assert sample(kernels, [[4.0, 4.0]], [sparing])[0].tolist() == [[2, 4]]
+    assert sample(kernels, [[4.0, 4.0]], [sparing], newline=1)[0].tolist() == [[2, 4]]
 
 
-def plain_penalties(logits, sequence):
+def plain_penalties(logits, sequence, newline=3):
     params, logits = sequence.params, logits.astype(np.float64)
     for token in set(sequence.tokens[-params.repetition_penalty_range :]):
-        if params.penalize_nl or token != sequence.newline:
+        if params.penalize_nl or token != newline:
             logits[token] *= params.repetition_penalty ** (
                 -1 if logits[token] > 0 else 1
             )
@@ -247,7 +246,7 @@ def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
     chance, vocab_size = random.Random(0), 37
 
     def new_state():
-        sequence = state(
+        return state(
             chance.choices(range(vocab_size), k=chance.randint(1, 12)),
             repetition_penalty=chance.choice([1, 0.8, 1.5]),
             repetition_penalty_range=chance.choice([0, 1, 5]),
@@ -255,13 +254,9 @@ def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
             frequency_penalty=chance.choice([0, 0.3]),
             presence_penalty=chance.choice([0, -0.7]),
         )
-        sequence.newline = 3
-        return sequence
 
     buffer = torch.empty(5, vocab_size, device=kernels.device)
-    sampler = Sampler(
-        kernels, buffer, SpecialIds(frozenset(), frozenset(), 3), max_rows=5
-    )
+    sampler = Sampler(kernels, vocab_size, SpecialIds(frozenset(), frozenset(), 3), 5)
     states = [new_state() for _ in range(6)]
     for step in range(40):
         if chance.random() < 0.3:
@@ -271,7 +266,7 @@ def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
             np.random.default_rng(step).normal(0, 2, (5, vocab_size)).astype(np.float32)
         )
         buffer.copy_(torch.from_numpy(logits))
-        sampler.sample(states[:5])
+        sampler.sample(buffer, states[:5])
         for row, before, sequence in zip(
             buffer.cpu().numpy(), logits, states, strict=False
         ):
@@ -280,9 +275,9 @@ def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
             )
             sequence.tokens.append(chance.randrange(8))
             if chance.random() < 0.1:
-                del sequence.tokens[
-                    chance.randrange(sequence.prompt_length, len(sequence.tokens)) :
-                ]
+                length = chance.randrange(sequence.prompt_length, len(sequence.tokens))
+                sequence.roll_back(len(sequence.tokens) - length)
+                del sequence.tokens[length:]
 
 
 def test_dry_penalises_what_would_extend_a_repeat(kernels):
@@ -324,7 +319,9 @@ def test_dry_is_its_definition(context, breakers, allowed, last_n):
         "dry_penalty_last_n": last_n,
     }
     neighbour = state([5, 5, 5], breakers=[1], dry_multiplier=9, dry_allowed_length=9)
-    _, tokens, amounts = dry([neighbour, state(context, breakers=breakers, **fields)])
+    _, tokens, amounts = dry_penalties(
+        [neighbour, state(context, breakers=breakers, **fields)]
+    )
     assert dict(zip(tokens.tolist(), amounts, strict=True)) == pytest.approx(
         plain_dry(context[-last_n:], breakers, allowed)
     )
@@ -332,5 +329,5 @@ def test_dry_is_its_definition(context, breakers, allowed, last_n):
 
 def test_dry_is_finite_on_a_million_of_one_token():
     """A quadratic search would not come back."""
-    _, tokens, amounts = dry([state([7] * 1_000_000, dry_multiplier=1)])
+    _, tokens, amounts = dry_penalties([state([7] * 1_000_000, dry_multiplier=1)])
     assert (tokens.tolist(), amounts.tolist()) == ([7], [pytest.approx(-1e9)])

@@ -21,7 +21,7 @@ from tests.simulated_cuda.device import (
     Recording,
 )
 from tests.simulated_cuda.tensors import CUDA, DeviceTensor, Dispatcher, unwrap
-from typica.engine.loop import Engine
+from typica.engine.engine import Engine
 
 _handles = itertools.count(1)
 

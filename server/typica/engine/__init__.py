@@ -1,1 +1,1 @@
-"""The batching loop: scheduler, block pool, prefix cache, and the process that runs them."""
+"""The batching loop, its scheduler and cache manager, and the process that runs it."""

@@ -1,9 +1,12 @@
-"""Decides how far a reply goes back when it runs into a banned phrase, and what it may then not draw.
+"""Decides how far a reply goes back from a banned phrase, and what it may then not draw.
 
-At first it goes back to the token in which the phrase began, and avoids that token there. That steers the
-text away from the whole phrase, but may rule out ways on that were allowed: "blue sky" with "blue bird".
-So when no token is left, or the retries lead nowhere, it searches exhaustively: it takes back one token at
-a time, and rules out only what can lead to nothing but a banned phrase.
+At first the reply goes back to the token in which the phrase began, and *avoids* that
+token there. That steers the text away from the whole phrase, but it may rule out ways
+on that were allowed: "blue sky" goes with "blue bird".
+
+So when no token is left, or the retries lead nowhere, the reply is searched
+exhaustively. It goes back one token at a time, and *forbids* only what can lead to
+nothing but a banned phrase.
 """
 
 from collections import defaultdict
@@ -17,7 +20,10 @@ MAX_RETRIES = 1024
 
 
 class Backtracker:
-    """A *place* is an index in the reply. What is ruled out there holds only for the tokens before it."""
+    """Remembers the tokens that are ruled out at each position of one reply.
+
+    What is ruled out at a position holds only while the tokens before it stay.
+    """
 
     def __init__(self) -> None:
         self.retries = 0  # since the reply last got further
@@ -25,69 +31,78 @@ class Backtracker:
         self._forbidden: dict[int, TokenSet] = defaultdict(int)
         self._searching_from: int | None = None
         self._furthest = 0
-        # What each token that has not been sent spells, and the texts of such tokens that lead nowhere.
-        # Other tokens may spell the same text, and need not be tried again.
-        self._spellings: list[bytes] = []
-        self._dead_ends: list[bytes] = []
         self._sent = 0
+        # The text of each token that is held, which means that it has not been sent.
+        self._spellings: list[bytes] = []
+        # Held texts that lead nowhere. Other tokens that spell one need not be tried.
+        self._dead_ends: list[bytes] = []
 
     @property
     def held(self) -> int:
         return len(self._spellings)
 
     @property
-    def place(self) -> int:
+    def position(self) -> int:
+        """The index in the reply of the next token."""
         return self._sent + self.held
 
     @property
     def vetoes(self) -> TokenSet:
         """The tokens that may not come next."""
-        return self._avoided.get(self.place, 0) | self._forbidden.get(self.place, 0)
+        position = self.position
+        return self._avoided.get(position, 0) | self._forbidden.get(position, 0)
 
     @property
-    def has_gone_back(self) -> bool:
-        """Whether anything is ruled out here, or on the way here from what has been sent."""
+    def has_ruled_out(self) -> bool:
+        """Whether anything is ruled out here, or at the position of a held token."""
         return bool(self._avoided or self._forbidden)
 
     def push(self, spelling: bytes) -> bool:
         """Takes the next token. Returns whether the text is known to lead nowhere."""
         self._spellings.append(spelling)
-        return bool(self._dead_ends) and b"".join(self._spellings).startswith(
-            tuple(self._dead_ends)
-        )
+        if not self._dead_ends:
+            return False
+        return b"".join(self._spellings).startswith(tuple(self._dead_ends))
 
     def note_progress(self, sent: int) -> None:
-        """The newest token stays, and this many more tokens have been sent."""
-        if sent or self.place > self._furthest:
+        """Is called when the newest token stays, with how many tokens that released."""
+        if sent or self.position > self._furthest:
             self.retries = 0
-        self._furthest = max(self._furthest, self.place)
+        self._furthest = max(self._furthest, self.position)
         if not sent:
             return
         text = b"".join(self._spellings[:sent])
+        del self._spellings[:sent]
         self._dead_ends = [
             end.removeprefix(text) for end in self._dead_ends if end.startswith(text)
         ]
-        del self._spellings[:sent]
-        for place in range(self._sent, self._sent + sent):
-            self._forget(place)
+        for position in range(self._sent, self._sent + sent):
+            self._forget(position)
         self._sent += sent
         if self._searching_from is not None and self._searching_from < self._sent:
             self._searching_from = None
 
-    def leave_phrase(self, phrase_tokens: Sequence[int], also: TokenSet) -> int:
-        """Returns how many tokens to take back. `also` would spell the phrase as the last of them did."""
+    def leave_phrase(self, phrase_tokens: Sequence[int], alike: TokenSet) -> int:
+        """Returns how many tokens to take back.
+
+        The tokens in `alike` would complete the phrase just as its last token did.
+        """
         if self.retries >= _RETRIES_BEFORE_SEARCH and self._searching_from is None:
-            self._searching_from = self.place - 1
+            self._searching_from = self.position - 1
         if self._searching_from is not None or len(phrase_tokens) == 1:
-            return self.forbid_last(also | 1 << phrase_tokens[-1])
+            return self.forbid_last(alike | (1 << phrase_tokens[-1]))
         self._go_back(len(phrase_tokens))
-        self._avoided[self.place] |= 1 << phrase_tokens[0]
+        self._avoided[self.position] |= 1 << phrase_tokens[0]
         return len(phrase_tokens)
 
     def leave_dead_end(self, last_token: int) -> int | None:
-        """No token is left. Returns how many to take back, perhaps 0, or None if there is no way on."""
-        self._searching_from = max(self.place, self._searching_from or 0)
-        if self._avoided.pop(self.place, 0):
+        """Is called when no token is left.
+
+        Returns how many to take back, which may be 0, or None if there is no way on.
+        """
+        self._searching_from = max(self.position, self._searching_from or 0)
+        was_avoiding = self._avoided.pop(self.position, 0)
+        if was_avoiding:
             return 0
         if not self._spellings:
             return None
@@ -95,17 +110,17 @@ class Backtracker:
         return self.forbid_last(1 << last_token)
 
     def forbid_last(self, tokens: TokenSet) -> int:
-        """Takes one token back, and rules these out in its place."""
+        """Takes one token back, rules these out in its place, and returns 1."""
         self._go_back(1)
-        self._forbidden[self.place] |= tokens
+        self._forbidden[self.position] |= tokens
         return 1
 
     def _go_back(self, count: int) -> None:
         self.retries += 1
         for _ in range(count):
-            self._forget(self.place)
+            self._forget(self.position)
             self._spellings.pop()
 
-    def _forget(self, place: int) -> None:
-        self._avoided.pop(place, None)
-        self._forbidden.pop(place, None)
+    def _forget(self, position: int) -> None:
+        self._avoided.pop(position, None)
+        self._forbidden.pop(position, None)

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class EngineConfig(BaseModel):
+    """Which model runs, on what device, and within which sizes."""
+
     model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
 
     model: str
@@ -17,14 +19,19 @@ class EngineConfig(BaseModel):
     quantization: Literal["none", "int8"] = "none"
     """Keep the layers' weights in int8 (CPU only)."""
     max_model_len: int | None = Field(None, ge=2)
-    """The context: prompt and reply together. By default the model's, or what the cache holds."""
+    """The context length: prompt and reply together. By default it is the model's, or
+    what the KV cache holds.
+    """
     max_num_seqs: int | None = Field(None, ge=1)
     """Sequences that run at once. By default 64 on a CPU and 256 on a GPU."""
     max_step_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass. Fewer keep streams smoother while a prompt is read. By default 256
-    on a CPU and 2048 on a GPU."""
+    """The most tokens in one forward pass, and never fewer than --max-num-seqs. Fewer
+    keep streams smoother during prefill. By default 256 on a CPU and 2048 on a GPU.
+    """
     kv_cache_gb: float | None = Field(None, gt=0)
-    """The size of the KV cache. By default up to 4 on a CPU, and what is left on a GPU."""
+    """The size of the KV cache. By default 4 on a CPU, or half of the free memory if
+    that is less, and what is left on a GPU.
+    """
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory to fill, when --kv-cache-gb is not given."""
     kernels: Literal["tuned", "reference"] = "tuned"

@@ -1,4 +1,4 @@
-"""What `typica doctor` finds. It starts a real engine, on random weights, and reports how that went."""
+"""What `typica doctor` finds, by starting a real engine on random weights."""
 
 import platform
 import tempfile
@@ -12,18 +12,17 @@ from transformers import LlamaConfig
 
 import typica
 from typica.engine.config import EngineConfig
-from typica.engine.loop import Engine
+from typica.engine.engine import Engine
 from typica.engine.startup import find_device, start_engine
 from typica.errors import TypicaError
-from typica.kernels.devices import spare_memory
+from typica.kernels.device_memory import GB, spare_memory
 from typica.kernels.gpu_host import GpuHost
+from typica.kernels.interface import PRIMITIVES
 from typica.kernels.operands import BLOCK_SIZE
-from typica.kernels.reference import PRIMITIVES
 from typica.text.tokenizer import byte_tokenizer
 
 NO_MODEL = ""
 
-_GB = 2**30
 _STAND_IN = LlamaConfig(
     vocab_size=8200,
     hidden_size=128,
@@ -47,13 +46,14 @@ class Finding(NamedTuple):
 
 
 class Diagnosis:
-    """`findings` come one by one, since a kernel may crash the process. `problems` is complete after them."""
+    """Examines this machine. `problems` is complete once `findings` has been read."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config.model_copy(update={"load_format": "dummy"})
         self.problems: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
+        """Yields them one by one, since a kernel may crash the process."""
         yield from _software(GpuHost.probe())
         try:
             yield from _hardware(find_device(self._config).device)
@@ -66,10 +66,9 @@ class Diagnosis:
         if self._config.model != NO_MODEL:
             yield Finding("model", self._config.model)
             yield Finding("context", f"{engine.capacity.context} tokens")
-            yield Finding(
-                "KV cache",
-                f"{engine.capacity.blocks * BLOCK_SIZE} tokens, for all requests together",
-            )
+            groups = len(engine.executor.layout.groups)
+            tokens = engine.capacity.blocks // groups * BLOCK_SIZE
+            yield Finding("KV cache", f"{tokens} tokens, for all requests together")
 
     @torch.inference_mode()
     def _start(self) -> Engine:
@@ -77,9 +76,8 @@ class Diagnosis:
             return start_engine(self._config, byte_tokenizer())
         with tempfile.TemporaryDirectory() as folder:
             _STAND_IN.save_pretrained(folder)
-            config = self._config.model_copy(
-                update={"model": folder, **_STAND_IN_SIZES}
-            )
+            changes = {"model": folder, **_STAND_IN_SIZES}
+            config = self._config.model_copy(update=changes)
             return start_engine(config, byte_tokenizer())
 
 
@@ -94,7 +92,8 @@ def _software(host: GpuHost) -> Iterator[Finding]:
     driver = "none"
     if host.driver:
         version = host.driver_version or "of unknown version"
-        driver = f"{version}, for CUDA up to {host.driver.cuda_major}.{host.driver.cuda_minor}"
+        newest_cuda = f"{host.driver.cuda_major}.{host.driver.cuda_minor}"
+        driver = f"{version}, for CUDA up to {newest_cuda}"
     yield Finding("NVIDIA driver", driver)
     yield Finding("NVIDIA card", "present" if host.shows_card else "none")
     yield Finding("C compiler", host.compiler or "none")
@@ -104,28 +103,25 @@ def _software(host: GpuHost) -> Iterator[Finding]:
 def _hardware(device: torch.device) -> Iterator[Finding]:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        description = (
-            f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
-        )
+        name = torch.cuda.get_device_name(device)
+        description = f"{name}, compute capability {major}.{minor}"
         _, total = torch.cuda.mem_get_info(device)
     else:
-        description = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+        instructions = torch.backends.cpu.get_cpu_capability()
+        description = f"{torch.get_num_threads()} threads, {instructions}"
         total = psutil.virtual_memory().total
     yield Finding("device", f"{device}: {description}")
-    yield Finding(
-        "memory", f"{spare_memory(device) / _GB:.1f} GB free of {total / _GB:.1f}"
-    )
+    spare = spare_memory(device)
+    yield Finding("memory", f"{spare / GB:.1f} GB free of {total / GB:.1f}")
 
 
 def _checks(engine: Engine) -> Iterator[Finding]:
     kernels = engine.kernels
-    yield Finding(
-        "kernels", f"{kernels.name}, in {str(kernels.dtype).removeprefix('torch.')}"
-    )
+    dtype = str(kernels.dtype).removeprefix("torch.")
+    yield Finding("kernels", f"{kernels.name}, in {dtype}")
     unreplaced = "plain torch" if kernels.name == "reference" else "ok"
     for primitive in PRIMITIVES:
-        yield Finding(
-            f"  {primitive}",
-            "replaced by plain torch" if primitive in engine.fallbacks else unreplaced,
-        )
-    yield Finding("  graphs", "ok" if engine.replays else "off")
+        is_replaced = primitive in engine.fallbacks
+        state = "replaced by plain torch" if is_replaced else unreplaced
+        yield Finding(f"  {primitive}", state)
+    yield Finding("  graphs", "ok" if engine.executor.replays else "off")

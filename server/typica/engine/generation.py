@@ -1,151 +1,103 @@
-"""One reply in the making: takes each drawn token, and says what to send and when to stop."""
+"""One reply in the making: takes each drawn token, and says what to send and when to end."""
 
 from array import array
-from functools import cache, cached_property, partial
 from itertools import groupby
+from typing import NamedTuple
 
 from typica.engine.backtracking import MAX_RETRIES, Backtracker
 from typica.engine.messages import Event, Finished, FinishReason, Request, Token
+from typica.engine.request_rules import RequestRules
 from typica.engine.sequence import Sequence
 from typica.grammars.matcher import Grammar
 from typica.sampling.logprobs import Score
-from typica.sampling.masks import Bans, TokenSet, token_set
 from typica.sampling.randomness import prompt_digest, stream_of
-from typica.sampling.state import SamplingState, SpecialIds
-from typica.text.detokenizer import Banned, Detokenizer, Stopped, StopRules
-from typica.text.token_index import TokenIndex
-from typica.text.vocabulary import Vocabulary, decode_whole_characters
+from typica.sampling.state import SamplingState
+from typica.text.detokenizer import Banned, Detokenizer, Stopped
+from typica.text.vocabulary import decode_whole_characters
 
-_RETRIES_ONE_BY_ONE = (
-    2  # after these, all tokens that would spell a phrase alike are ruled out at once
-)
+# After these, all the tokens that would spell a phrase alike are ruled out at once.
+_RETRIES_ONE_BY_ONE = 2
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
-_Released = list[tuple[tuple[int, Score | None], str]]
+_ScoredToken = tuple[int, Score | None]
 
 
-class SharedRules:
-    """What all choices of a request have in common. It is worked out once, however many they are."""
+class Rewind(NamedTuple):
+    """Tells the engine to cut the sequence to this length, and draw again."""
 
-    def __init__(
-        self,
-        request: Request,
-        vocabulary: Vocabulary,
-        index: TokenIndex,
-        notable: SpecialIds,
-        context: int,
-    ) -> None:
-        params = request.params
-        self.request = request
-        self.vocabulary = vocabulary
-        self.context = context
-        self.newline = notable.newline
-        self.text = StopRules(
-            request.stop,
-            params.banned_strings,
-            include_stop=request.include_stop,
-            thinking=request.thinking,
-        )
-        self.bans = Bans(
-            params, notable.end_of_sequence, request.stop_token_ids, index.vocab_size
-        )
-        self.end_ids = request.stop_token_ids | (
-            frozenset() if params.ignore_eos else notable.end_of_sequence
-        )
-        breakers = [
-            text
-            for text in params.dry_sequence_breakers
-            if text and params.dry_multiplier
-        ]
-        self.dry_breakers = frozenset(map(vocabulary.last_token_of, breakers))
-        self.spelling_in_stops = cache(partial(_spelling_in, request.stop, vocabulary))
-        self._index = index
-
-    def tokens_that_complete(self, banned: Banned) -> TokenSet:
-        """Those that would spell this phrase in place of the token that did."""
-        tokens = self._index.containing(banned.phrase)
-        if banned.ending != banned.phrase:
-            tokens |= self._index.starting_with(banned.ending)
-        return tokens & ~self._ends
-
-    @cached_property
-    def _ends(self) -> TokenSet:
-        return token_set(self.end_ids)
+    length: int
 
 
-def _spelling_in(stops: tuple[str, ...], vocabulary: Vocabulary, token: int) -> str:
-    """A hidden token's text, if a stop string names it."""
-    spelling = vocabulary.text_of(token)
-    return spelling if any(spelling in stop for stop in stops) else ""
+Outcome = list[Event] | Rewind
 
 
 class Generation:
-    """One choice of a request, from its prompt to its last event."""
+    """One choice of a request, from its prompt to its last event.
+
+    It ties together the sequence's three views: the scheduler's, the sampler's and its
+    text.
+    """
 
     def __init__(
-        self, rules: SharedRules, index: int, digest: bytes, grammar: Grammar | None
+        self, rules: RequestRules, index: int, digest: bytes, grammar: Grammar | None
     ) -> None:
-        self.request = request = rules.request
-        self.index = index
+        """`digest` is that of the prompt, which is `request.prompts[index]`."""
+        request = rules.request
         prompt = request.prompts[index]
-        self.state = SamplingState(
-            request.params,
-            array("i", prompt.tokens),
-            prompt_length=len(prompt.tokens),
-            stream=stream_of(prompt.seed, digest),
-            bans=rules.bans,
-            newline=rules.newline,
-            dry_breakers=rules.dry_breakers,
-            constraint=grammar,
-        )
+        self.request: Request = request
+        self.index = index
+        self.is_over = False
+        # These are other choices, which wait for this one to score their prompt.
+        self.followers: list[Generation] = []
         self.sequence = Sequence(
             request.id,
-            self.state.tokens,
+            array("i", prompt.tokens),
             max_length=min(rules.context, len(prompt.tokens) + request.max_tokens),
             cache_salt=request.cache_salt,
         )
-        self.followers: list[
-            Generation
-        ] = []  # other choices, which wait for this one to score their prompt
-        self.is_over = False
-        self.rewind_to: int | None = (
-            None  # the length that the engine is to cut the sequence to
+        self.state = SamplingState(
+            request.params,
+            self.sequence.tokens,
+            prompt_length=len(prompt.tokens),
+            stream=stream_of(prompt.seed, digest),
+            bans=rules.bans,
+            dry_breakers=rules.dry_breakers,
+            constraint=grammar,
+            logprobs=request.scores,
         )
         self._rules = rules
-        prompt_end = b"".join(
-            map(rules.vocabulary.bytes_of, prompt.tokens[-_LONGEST_CHARACTER:])
-        )
-        _, unfinished = decode_whole_characters(prompt_end)
-        self._text: Detokenizer[tuple[int, Score | None]] = Detokenizer(
-            rules.text, unfinished
-        )
+        last_tokens = prompt.tokens[-_LONGEST_CHARACTER:]
+        last_bytes = b"".join(map(rules.vocabulary.bytes_of, last_tokens))
+        _, unfinished = decode_whole_characters(last_bytes)
+        self._text: Detokenizer[_ScoredToken] = Detokenizer(rules.text, unfinished)
         self._backtracker = Backtracker() if rules.text.banned else None
-
-    def take_unscored(self, end: int) -> range:
-        """The positions before `end` whose logits score a token of the prompt. Each is given once."""
-        start = self.sequence.prompt_logprobs_start
-        last = self.state.prompt_length - 1
-        if start is None:
-            return range(0)
-        self.sequence.prompt_logprobs_start = max(start, end) if end < last else None
-        return range(start, min(end, last))
 
     @property
     def is_full(self) -> bool:
-        return len(self.state.tokens) >= self.sequence.max_length
+        return len(self.sequence.tokens) >= self.sequence.max_length
 
     def has_mask(self) -> bool:
-        """Whether the next token can be drawn without waiting for the grammar."""
+        """Tells whether the next token can be drawn without waiting for the grammar."""
         return self.state.constraint is None or self.state.constraint.has_mask()
 
-    def accept(self, token: int, score: Score | None) -> list[Event]:
-        """Takes the token that was drawn. It may set `rewind_to`."""
+    def take_unscored(self, end: int) -> range:
+        """Returns the positions before `end` whose logits score a token of the prompt.
+
+        Each position is returned once, even if it is computed again after a preemption.
+        """
+        start = self.sequence.prompt_logprobs_start
+        if start is None:
+            return range(0)
+        last = self.state.prompt_length - 1
+        self.sequence.prompt_logprobs_start = max(start, end) if end < last else None
+        return range(start, min(end, last))
+
+    def accept(self, token: int, score: Score | None) -> Outcome:
+        """Takes the token that was drawn."""
         state = self.state
         rules = self._rules
-        request = self.request
-        state.tokens.append(token)
-        if state.constraint is not None:
-            state.constraint.accept(token)
+        self.sequence.append(token)
+        state.accept(token)
         data = rules.vocabulary.bytes_of(token)
         backtracker = self._backtracker
         if backtracker and backtracker.push(data):
@@ -153,106 +105,91 @@ class Generation:
 
         is_end = token in rules.end_ids
         spelling = ""
-        if token in request.hidden_ids:
+        if token in self.request.hidden_ids:
             data = b""
             spelling = rules.spelling_in_stops(token)
-        elif is_end and not request.include_stop:
+        elif is_end and not self.request.include_stop:
             data = b""
-        may_stop = len(state.tokens) - state.prompt_length >= state.params.min_tokens
-        outcome = self._text.push(
+        may_stop = state.generated >= state.params.min_tokens
+        result = self._text.push(
             (token, score), data, spelling=spelling, may_stop=may_stop
         )
+        if isinstance(result, Stopped):
+            return self._token_events(result.released) + self.finish("stop")
+        if isinstance(result, Banned):
+            return self._leave_phrase(result)
 
-        if not isinstance(outcome, list):
-            return (
-                self._stop(outcome)
-                if isinstance(outcome, Stopped)
-                else self._leave_phrase(outcome)
-            )
         if backtracker:
-            backtracker.note_progress(len(outcome))
+            backtracker.note_progress(len(result))
             state.vetoes = 0
-        events = self._events(outcome)
+        events = self._token_events(result)
         if is_end:
             events += self.finish("stop")
-        elif len(state.tokens) >= self.sequence.max_length:
+        elif self.is_full:
             events += self.finish("length")
         return events
 
-    def leave_dead_end(self) -> list[Event] | None:
-        """For when no token was allowed. None if banned phrases are not the cause. It may set `rewind_to`."""
+    def leave_dead_end(self) -> Outcome | None:
+        """Is called when no token was allowed. None means that no phrase is the cause."""
         backtracker = self._backtracker
-        if not (backtracker and backtracker.has_gone_back):
+        if backtracker is None or not backtracker.has_ruled_out:
             return None
-        count = backtracker.leave_dead_end(self.state.tokens[-1])
-        return (
-            self.finish("content_filter")
-            if count is None
-            else self._go_back(backtracker, count)
-        )
+        count = backtracker.leave_dead_end(self.sequence.tokens[-1])
+        if count is None:
+            return self.finish("content_filter")
+        return self._go_back(backtracker, count)
 
     def finish(self, reason: FinishReason) -> list[Event]:
         self.is_over = True
         finished = Finished(
-            self.request.id,
-            self.index,
-            reason,
-            self.state.generated,
-            self.sequence.cached_tokens,
+            request=self.request.id,
+            sequence=self.index,
+            reason=reason,
+            generated_tokens=self.state.generated,
+            cached_tokens=self.sequence.cached_tokens,
         )
-        return [*self._events(self._text.finish()), finished]
+        return [*self._token_events(self._text.finish()), finished]
 
-    def _stop(self, stopped: Stopped[tuple[int, Score | None]]) -> list[Event]:
-        return self._events(stopped.released) + self.finish("stop")
-
-    def _leave_phrase(self, banned: Banned) -> list[Event]:
+    def _leave_phrase(self, banned: Banned) -> Outcome:
         backtracker = self._backtracker
         assert backtracker
         is_stubborn = backtracker.retries >= _RETRIES_ONE_BY_ONE
         alike = self._rules.tokens_that_complete(banned) if is_stubborn else 0
-        count = backtracker.leave_phrase(self.state.tokens[-banned.tokens :], alike)
+        phrase_tokens = self.sequence.tokens[-banned.tokens :]
+        count = backtracker.leave_phrase(phrase_tokens, alike)
         return self._go_back(backtracker, count)
 
-    def _go_back(self, backtracker: Backtracker, count: int) -> list[Event]:
-        state = self.state
+    def _go_back(self, backtracker: Backtracker, count: int) -> Outcome:
         if backtracker.retries > MAX_RETRIES:
             self._text.keep_held(0)
             return self.finish("content_filter")
         self._text.keep_held(backtracker.held)
-        state.vetoes = backtracker.vetoes
-        state.retries += 1
-        if state.constraint is not None and count:
-            state.constraint.roll_back(count)
-        self.rewind_to = len(state.tokens) - count
-        return []
+        self.state.vetoes = backtracker.vetoes
+        self.state.retries += 1
+        if count:
+            self.state.roll_back(count)
+        return Rewind(len(self.sequence.tokens) - count)
 
-    def _events(self, released: _Released) -> list[Event]:
+    def _token_events(self, released: list[tuple[_ScoredToken, str]]) -> list[Event]:
         return [
             Token(self.request.id, self.index, token, text, score)
             for (token, score), text in released
         ]
 
 
-def begin(rules: SharedRules, grammar: Grammar | None) -> list[Generation]:
-    """A generation for each of the request's prompts. Where choices share one, only the first scores it."""
+def new_generations(rules: RequestRules, grammar: Grammar | None) -> list[Generation]:
+    """Returns one for each prompt. Of the choices that share one, the first scores it."""
     request = rules.request
-    grammars = (
-        grammar.copies(len(request.prompts))
-        if grammar
-        else [None] * len(request.prompts)
-    )
+    prompts = request.prompts
+    grammars = grammar.copies(len(prompts)) if grammar else [None] * len(prompts)
     generations = []
-    for _, group in groupby(
-        enumerate(request.prompts), key=lambda entry: id(entry[1].tokens)
-    ):
-        indices = [index for index, _ in group]
-        prompt = request.prompts[indices[0]]
+    for _, group in groupby(range(len(prompts)), lambda i: id(prompts[i].tokens)):
+        indices = list(group)
+        prompt = prompts[indices[0]]
         digest = prompt_digest(prompt.tokens)
-        first, *others = [
-            Generation(rules, index, digest, grammars[index]) for index in indices
-        ]
+        choices = [Generation(rules, i, digest, grammars[i]) for i in indices]
         if request.prompt_scores and prompt.unscored < len(prompt.tokens):
-            first.sequence.prompt_logprobs_start = prompt.unscored - 1
-            first.followers = others
-        generations += [first, *others]
+            choices[0].sequence.prompt_logprobs_start = prompt.unscored - 1
+            choices[0].followers = choices[1:]
+        generations += choices
     return generations

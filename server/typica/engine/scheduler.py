@@ -1,7 +1,6 @@
-"""Decides which tokens run in each step.
+"""Decides which sequences run: admits those that wait, and preempts when it must.
 
-There is one token budget a step and one count of computed tokens a sequence, so prefill, chunked
-prefill and decode are one case. Requests share the running places evenly, however many sequences
+A running sequence has a *slot*. Requests share the slots evenly, however many sequences
 each has. A sequence is preempted only when that lets another start or go on.
 """
 
@@ -10,47 +9,56 @@ import itertools
 import math
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from typica.engine.blocks import BlockPool
+from typica.engine.cache_manager import CacheManager, PrefixHit
 from typica.engine.sequence import Sequence
+from typica.engine.token_budget import Chunk, TokenBudget
 from typica.kernels.operands import BLOCK_SIZE
+from typica.model.capacity import Capacity
 
 OVERTAKING_STEPS = 256
-"""For how long newer requests may pass one that does not fit yet. After that they wait behind it."""
+"""For this long, newer requests may pass one that does not fit yet."""
 
 _MOST_PASSED = 32  # in one step, so that a long queue costs little to look through
 
 _arrival = attrgetter("arrival")
 
 
-class Chunk(NamedTuple):
+class _Turn(NamedTuple):
+    """A waiting request. The least comes first: the fewest slots, then the oldest."""
+
+    slots: int
+    arrival: int
+    request: int
+
+
+class _Victim(NamedTuple):
+    """A sequence that may be preempted. The greatest goes first."""
+
+    slots: int  # of its request, once the newer sequences of that have gone
+    arrival: int
     sequence: Sequence
-    start: int
-    end: int
 
 
 class Scheduler:
-    """Admits sequences, gives them blocks of the cache, and shares out each step's tokens."""
+    """Keeps the running and the waiting sequences, and plans each step."""
 
-    def __init__(
-        self, pool: BlockPool, max_sequences: int, max_tokens: int, horizon: int
-    ) -> None:
-        """At position `horizon`, a token's attention costs as much as all the rest of its work."""
-        self.pool = pool
+    def __init__(self, cache: CacheManager, capacity: Capacity, horizon: int) -> None:
+        """`TokenBudget` explains `horizon`."""
+        self.cache = cache
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[int, list[Sequence]] = {}  # by request, each oldest first
         self.preemptions = 0
-        self._max_sequences = max_sequences
-        self._max_tokens = max_tokens
-        self._horizon = horizon
-        self._places: Counter[int] = Counter()  # running sequences by request
+        self._max_sequences = capacity.max_sequences
+        self._budget = TokenBudget(capacity, horizon)
+        self._slots: Counter[int] = Counter()  # running sequences by request
         self._arrivals = itertools.count()
         self._step = 0
         self._overtaken_since: dict[Sequence, int] = {}
-        # For each prompt that others wait to share: the fewest tokens that one of them has to go.
+        # For each prompt that others wait to share, the fewest tokens that one of those
+        # has to go.
         self._awaited: dict[Sequence, int] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -58,260 +66,182 @@ class Scheduler:
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Harmless for one that was never added."""
+        """It does no harm to remove a sequence that was never added."""
         if sequence in self.running:
-            self._evict(sequence)
+            self._stop(sequence)
         elif sequence in self.waiting.get(sequence.request, ()):
             self._dequeue(sequence)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
-        """Takes tokens back. The new last one runs again, in a new block if its old one is published."""
-        sequence.cut(length)
-        sequence.computed = min(sequence.computed, length - 1)
-        block = sequence.computed // BLOCK_SIZE
-        if block < sequence.published:
-            self._drop_blocks_from(sequence, block)
+        """Takes a sequence's last tokens back."""
+        sequence.truncate(length)
+        if sequence in self.running and not self.cache.rewind(sequence):
+            self.requeue(sequence)
 
-    def restart(self, sequence: Sequence, cache_variant: bytes) -> None:
-        """For a sequence whose keys and values must all be computed again, in another way."""
+    def requeue(self, sequence: Sequence) -> None:
+        """Makes a running sequence start again, from what the prefix cache then holds."""
         if sequence in self.running:
-            self._evict(sequence)
-            sequence.has_gone_back = True
+            self._stop(sequence)
             self._enqueue(sequence)
-        sequence.set_cache_variant(cache_variant)
 
     def schedule(self) -> list[Chunk]:
+        """Returns the tokens that the next step runs. Each has room in the cache."""
         self._step += 1
-        # A step has hundreds of sequences, and few of them reach the end of a block in it.
+        # A step has hundreds of sequences, and few of them reach the end of a block.
+        cramped = []
         for sequence in self.running:
-            if sequence.computed >= (sequence.published + 1) * BLOCK_SIZE:
-                self._publish(sequence)
-        for sequence in [
-            s for s in self.running if len(s.tokens) >= len(s.block_table) * BLOCK_SIZE
-        ]:
+            held = sequence.blocks
+            if len(sequence.tokens) >= held.room or sequence.draft:
+                self.cache.publish(sequence)  # which may free the block that it needs
+                cramped.append(sequence)
+            elif sequence.computed >= (held.published + 1) * BLOCK_SIZE:
+                self.cache.publish(sequence)
+        for sequence in cramped:
             self._grow(sequence)
+
         self._awaited.clear()
         if self.waiting:
             self._admit()
-        return self._spend_budget()
+        return self._budget.spend(self.running, self._tokens_to_go)
+
+    def _tokens_to_go(self, sequence: Sequence) -> float:
+        """A prompt is as urgent as any sequence that waits for it."""
+        own = sequence.length - sequence.computed
+        return min(own, self._awaited.get(sequence, math.inf))
 
     def _grow(self, sequence: Sequence) -> None:
-        """Gives a running sequence room for its next token, if need be at the cost of another."""
-        while (
-            sequence in self.running and self._blocks_lacking(sequence) > self.pool.free
-        ):
-            self._preempt(next(self._most_expendable())[0])
-        if sequence in self.running:
-            self._allocate(sequence)
+        """Gives a sequence room for its next tokens, if need be at another's cost."""
+        while sequence in self.running:
+            if self.cache.blocks_lacking(sequence) <= self.cache.pool.free:
+                self.cache.grow(sequence)
+                return
+            if sequence.draft:  # a guess is not worth a preemption
+                sequence.draft.clear()
+            else:
+                self._preempt(self._victims()[0].sequence)
+
+    # Admission
 
     def _admit(self) -> None:
-        """Requests take turns: those with the fewest places first, and the oldest among those."""
+        """Starts waiting sequences one by one, each from the request whose turn it is."""
         turns = [self._turn_of(request) for request in self.waiting]
         heapq.heapify(turns)
+        prefilling = [other for other in self.running if _has_unpublished_block(other)]
         passed: list[Sequence] = []
         newest_allowed = math.inf
-        prefilling = [
-            s for s in self.running if len(s.tokens) >= (s.published + 1) * BLOCK_SIZE
-        ]
         while turns and len(passed) < _MOST_PASSED:
-            _, arrival, request = heapq.heappop(turns)
-            if arrival > newest_allowed:
+            turn = heapq.heappop(turns)
+            if turn.arrival > newest_allowed:
                 continue
-            sequence = self.waiting[request][0]
-            cached = self._cached_blocks(sequence)
-            if self._awaits_prefix(sequence, len(cached), prefilling):
+            sequence = self.waiting[turn.request][0]
+            hit = self.cache.find_prefix(sequence)
+            if self._awaits_prefix(sequence, hit.length, prefilling):
                 continue
-            victims = self._room_for(sequence, cached)
+            victims = self._room_for(sequence, hit)
             if victims is None:
-                if len(self.running) == self._max_sequences and not self._can_displace(
-                    request
-                ):
+                if self._is_full() and not self._can_displace(turn.request):
                     return
                 passed.append(sequence)
-                if (
-                    self._step - self._overtaken_since.get(sequence, self._step)
-                    >= OVERTAKING_STEPS
-                ):
-                    newest_allowed = min(newest_allowed, arrival)
+                if self._is_overdue(sequence):
+                    newest_allowed = min(newest_allowed, turn.arrival)
                 continue
 
             for victim in victims:
                 self._preempt(victim)
-            self._start(sequence, cached)
-            prefilling = [
-                *(other for other in prefilling if other not in victims),
-                sequence,
-            ]
-            for other in passed:
-                if other.arrival < arrival and not self._places[other.request]:
-                    self._overtaken_since.setdefault(other, self._step)
-            if request in self.waiting:
-                heapq.heappush(turns, self._turn_of(request))
+            self._start(sequence, hit)
+            prefilling = [other for other in prefilling if other not in victims]
+            prefilling.append(sequence)
+            self._note_overtaken(passed, by=sequence)
+            if turn.request in self.waiting:
+                heapq.heappush(turns, self._turn_of(turn.request))
 
-    def _turn_of(self, request: int) -> tuple[int, int, int]:
-        return self._places[request], self.waiting[request][0].arrival, request
+    def _turn_of(self, request: int) -> _Turn:
+        return _Turn(self._slots[request], self.waiting[request][0].arrival, request)
+
+    def _is_full(self) -> bool:
+        return len(self.running) >= self._max_sequences
+
+    def _is_overdue(self, sequence: Sequence) -> bool:
+        since = self._overtaken_since.get(sequence, self._step)
+        return self._step - since >= OVERTAKING_STEPS
+
+    def _note_overtaken(self, passed: list[Sequence], by: Sequence) -> None:
+        for sequence in passed:
+            if sequence.arrival < by.arrival and not self._slots[sequence.request]:
+                self._overtaken_since.setdefault(sequence, self._step)
 
     def _awaits_prefix(
         self, sequence: Sequence, block: int, prefilling: list[Sequence]
     ) -> bool:
-        """Whether a running sequence is about to compute this block, for all that share it."""
+        """Tells whether a running sequence is about to compute this block of its prompt.
+
+        Waiting for that is how the choices of a request compute their prompt once.
+        """
         if block >= sequence.reusable_blocks:
             return False
         digest = sequence.digest(block)
         for other in prefilling:
-            if (
-                other.published <= block < len(other.tokens) // BLOCK_SIZE
-                and other.digest(block) == digest
-            ):
-                left = sequence.length - block * BLOCK_SIZE
-                self._awaited[other] = min(left, self._awaited.get(other, left))
+            unpublished = range(other.blocks.published, len(other.tokens) // BLOCK_SIZE)
+            if block in unpublished and other.digest(block) == digest:
+                to_go = sequence.length - block * BLOCK_SIZE
+                self._awaited[other] = min(to_go, self._awaited.get(other, to_go))
                 return True
         return False
 
-    def _can_displace(self, request: int) -> bool:
-        return max(self._places.values(), default=0) > self._places[request] + 1
+    def _start(self, sequence: Sequence, hit: PrefixHit) -> None:
+        self._dequeue(sequence)
+        insort(self.running, sequence, key=_arrival)
+        self._slots[sequence.request] += 1
+        self.cache.start(sequence, hit)
+        if not sequence.has_started:  # later it may find its own work in the cache
+            sequence.cached_tokens = sequence.computed
+            sequence.has_started = True
 
-    def _room_for(self, sequence: Sequence, cached: list[int]) -> list[Sequence] | None:
-        """Which sequences must give way for this one to start, or None if a fair share would not do."""
-        already_held = [block for block in cached if self.pool.holders(block)]
-        short = self._blocks_lacking(sequence) - len(already_held) - self.pool.free
-        if short <= 0 and len(self.running) < self._max_sequences:
+    # Preemption
+
+    def _can_displace(self, request: int) -> bool:
+        """Tells whether another request could give it a slot, and still have as many."""
+        return max(self._slots.values(), default=0) > self._slots[request] + 1
+
+    def _room_for(self, sequence: Sequence, hit: PrefixHit) -> list[Sequence] | None:
+        """Returns whom to preempt so that it can start, or None if that is not fair."""
+        shortfall = self.cache.shortfall(sequence, hit)
+        if shortfall <= 0 and not self._is_full():
             return []
         if not self._can_displace(sequence.request):
             return None
-        if (
-            short > 0
-        ):  # those that stay need room to grow, or they would soon preempt it in turn
-            short += len(self._places)
-        victims: list[Sequence] = []
-        candidates = self._most_expendable()
-        released: Counter[int] = Counter()
-        wanted = set(cached)
-        while short > 0 or len(self.running) - len(victims) >= self._max_sequences:
-            victim, places = next(candidates)
-            if places <= self._places[sequence.request] + 1:
-                return None
-            victims.append(victim)
-            for block in victim.block_table:
-                released[block] += 1
-                if released[block] == self.pool.holders(block) and block not in wanted:
-                    short -= 1
-        return victims
+        if shortfall > 0:
+            # Those that stay need room to grow, or they would soon preempt it in turn.
+            shortfall += len(self._slots) * self.cache.groups
 
-    def _most_expendable(self) -> Iterator[tuple[Sequence, int]]:
-        """The running sequences, each with its request's places once those before it have gone.
+        fair_slots = self._slots[sequence.request] + 1
+        victims = [v.sequence for v in self._victims() if v.slots > fair_slots]
+        gains = self.cache.blocks_gained(victims, hit)
+        for count, gained in enumerate(gains, start=1):
+            if gained >= shortfall:
+                return victims[:count]
+        return None
 
-        The newest of the request with the most places comes first.
-        """
-        places: Counter[int] = Counter()
-        ranked = []
+    def _victims(self) -> list[_Victim]:
+        """The newest sequence of the request with the most slots comes first."""
+        slots: Counter[int] = Counter()
+        victims = []
         for sequence in self.running:
-            places[sequence.request] += 1
-            ranked.append((sequence, places[sequence.request]))
-        yield from sorted(
-            ranked, key=lambda entry: (entry[1], entry[0].arrival), reverse=True
-        )
-
-    def _spend_budget(self) -> list[Chunk]:
-        """Decoding first, then the prompts with the least to go. The oldest prompt is never left out."""
-        chunks = []
-        prompts = []
-        for sequence in self.running:
-            length = sequence.length
-            if sequence.is_paused or (
-                length >= sequence.max_length and sequence.is_finishing
-            ):
-                continue
-            if length - sequence.computed > 1:
-                prompts.append(sequence)
-            else:
-                chunks.append(Chunk(sequence, length - 1, length))
-                sequence.computed = length
-
-        has_streams = bool(chunks)
-        budget = self._max_tokens - len(chunks)
-        reserved = math.ceil(budget / 4)
-        for sequence in sorted(prompts, key=self._tokens_to_go):
-            if sequence is prompts[0]:
-                reserved = 0
-            # Streams wait for the whole step, so beside them a long prompt's later tokens count for more.
-            cost = 1 + sequence.computed / self._horizon if has_streams else 1
-            count = min(
-                sequence.length - sequence.computed,
-                math.ceil((budget - reserved) / cost),
-            )
-            if count > 0:
-                chunks.append(
-                    Chunk(sequence, sequence.computed, sequence.computed + count)
-                )
-                sequence.computed += count
-                budget -= min(round(count * cost), budget - reserved)
-        return chunks
-
-    def _tokens_to_go(self, sequence: Sequence) -> float:
-        """A prompt is as urgent as any sequence that waits for it."""
-        return min(
-            sequence.length - sequence.computed, self._awaited.get(sequence, math.inf)
-        )
-
-    def _blocks_lacking(self, sequence: Sequence) -> int:
-        return math.ceil(sequence.run_length / BLOCK_SIZE) - len(sequence.block_table)
-
-    def _allocate(self, sequence: Sequence) -> None:
-        sequence.block_table.extend(
-            self.pool.allocate() for _ in range(self._blocks_lacking(sequence))
-        )
-
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        blocks = []
-        for index in range(sequence.reusable_blocks):
-            if (block := self.pool.find(sequence.digest(index))) is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        self._dequeue(sequence)
-        insort(self.running, sequence, key=_arrival)
-        self._places[sequence.request] += 1
-        for block in cached:
-            self.pool.share(block)
-        sequence.block_table.extend(cached)
-        sequence.published = len(cached)
-        sequence.computed = len(cached) * BLOCK_SIZE
-        if not sequence.has_gone_back:
-            sequence.cached_tokens = sequence.computed
-        self._allocate(sequence)
-
-    def _publish(self, sequence: Sequence) -> None:
-        table = sequence.block_table
-        while (sequence.published + 1) * BLOCK_SIZE <= min(
-            sequence.computed, len(sequence.tokens)
-        ):
-            index = sequence.published
-            table[index] = self.pool.publish(table[index], sequence.digest(index))
-            sequence.published += 1
+            slots[sequence.request] += 1
+            victims.append(_Victim(slots[sequence.request], sequence.arrival, sequence))
+        return sorted(victims, reverse=True)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its blocks stay in the prefix cache while they can."""
-        self._evict(sequence)
-        sequence.has_gone_back = True
         self.preemptions += 1
-        self._enqueue(sequence)
+        self.requeue(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self._drop_blocks_from(sequence, 0)
+    def _stop(self, sequence: Sequence) -> None:
+        self.cache.release(sequence)
+        sequence.draft.clear()
         self.running.remove(sequence)
-        self._places[sequence.request] -= 1
-        if not self._places[sequence.request]:
-            del self._places[sequence.request]
-
-    def _drop_blocks_from(self, sequence: Sequence, first: int) -> None:
-        self.pool.release(sequence.block_table[first:])
-        del sequence.block_table[first:]
-        sequence.published = first
-        sequence.computed = first * BLOCK_SIZE
+        self._slots[sequence.request] -= 1
+        if not self._slots[sequence.request]:
+            del self._slots[sequence.request]
 
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting.setdefault(sequence.request, []), sequence, key=_arrival)
@@ -321,3 +251,7 @@ class Scheduler:
         if not self.waiting[sequence.request]:
             del self.waiting[sequence.request]
         self._overtaken_since.pop(sequence, None)
+
+
+def _has_unpublished_block(sequence: Sequence) -> bool:
+    return len(sequence.tokens) >= (sequence.blocks.published + 1) * BLOCK_SIZE

@@ -1,13 +1,17 @@
-"""Requests that start-up makes of an engine, to warm it up and to see how much memory steps take."""
+"""Requests that start-up makes, to warm an engine up and to measure a step's memory."""
 
 import gc
 import math
+import os
 from array import array
 from collections.abc import Callable
+from typing import NamedTuple
 
-from typica.engine.loop import Capacity, Engine
+from typica.engine.engine import Engine
 from typica.engine.messages import Prompt, Request
 from typica.kernels.operands import BLOCK_SIZE
+from typica.model.cache_layout import CacheLayout
+from typica.model.capacity import Capacity
 from typica.sampling.logprobs import LogprobOptions
 from typica.sampling.params import SamplingParams
 
@@ -25,51 +29,69 @@ _EVERY_SAMPLER = SamplingParams(
     dry_multiplier=0.5,
     ignore_eos=True,
 )
+_MOST_ALTERNATIVES = 20
 
 
-def run_largest_steps(capacity: Capacity, new_engine: Callable[..., Engine]) -> None:
-    """On an engine of their own, whose cache is just large enough for them."""
-    prompts, length = _full_step(capacity)
-    blocks = max(prompts * math.ceil((length + 1) / BLOCK_SIZE), capacity.max_sequences)
-    engine = new_engine(capacity._replace(blocks=blocks), replay=False)
+class _Prompts(NamedTuple):
+    number: int
+    length: int
+
+
+def run_largest_steps(
+    capacity: Capacity, layout: CacheLayout, new_engine: Callable[[Capacity], Engine]
+) -> None:
+    """Runs them on an engine of their own, whose cache is just large enough."""
+    prompts = _prompts_of_full_step(capacity)
+    blocks_for_prompts = prompts.number * math.ceil((prompts.length + 1) / BLOCK_SIZE)
+    blocks = max(blocks_for_prompts, capacity.max_sequences) * len(layout.groups)
+    engine = new_engine(capacity._replace(blocks=blocks))
     _run_largest(engine)
-    # The real engine's buffers are to take the place of these, which its cached steps hold in a cycle.
+    # The real engine's buffers are to take the place of these, which lie in a cycle.
     del engine
     gc.collect()
 
 
 def warm_up(engine: Engine) -> None:
-    """So that no request waits for a compiler, an index, or the first pages of the cache."""
+    """Spares the first request from waiting for a compiler or an index."""
     if engine.kernels.device.type == "cuda":
-        # torch then carves every later step out of these blocks. Met in any order, they would take more.
+        # torch then carves every later step out of the memory that these took. Steps
+        # that came in any order would take more.
         _run_largest(engine)
-    _run(engine, 2, min(BLOCK_SIZE // 2, engine.capacity.context - 1), alternatives=2)
+    length = min(BLOCK_SIZE // 2, engine.capacity.context - 1)
+    _run(engine, _Prompts(2, length), alternatives=2, scores_prompts=True)
     engine.token_index.containing("warm")
-    while engine.prepare_block():
-        pass
 
 
-def _full_step(capacity: Capacity) -> tuple[int, int]:
-    """How many prompts of what length fill a step."""
-    length = min(capacity.max_tokens, capacity.context - 1)
-    return min(math.ceil(capacity.max_tokens / length), capacity.max_sequences), length
+def _prompts_of_full_step(capacity: Capacity) -> _Prompts:
+    length = min(capacity.max_step_tokens, capacity.context - 1)
+    number = min(math.ceil(capacity.max_step_tokens / length), capacity.max_sequences)
+    return _Prompts(number, length)
 
 
 def _run_largest(engine: Engine) -> None:
-    """A full step of prompts that are scored, and a full batch with every sampler and score."""
-    _run(engine, *_full_step(engine.capacity), alternatives=20)
-    _run(engine, engine.capacity.max_sequences, 1, alternatives=20)
+    """Runs the most tokens, the most scored tokens, and the most sequences."""
+    full_step = _prompts_of_full_step(engine.capacity)
+    full_batch = _Prompts(engine.capacity.max_sequences, length=1)
+    _run(engine, full_step, _MOST_ALTERNATIVES, scores_prompts=False)
+    _run(engine, full_step, _MOST_ALTERNATIVES, scores_prompts=True)
+    _run(engine, full_batch, _MOST_ALTERNATIVES, scores_prompts=False)
 
 
-def _run(engine: Engine, sequences: int, length: int, alternatives: int) -> None:
-    prompts = [Prompt(array("i", [0]) * length, seed) for seed in range(sequences)]
+def _run(
+    engine: Engine, prompts: _Prompts, alternatives: int, *, scores_prompts: bool
+) -> None:
+    # The prompts differ, or they would wait for each other to fill the prefix cache.
+    tokens = [
+        array("i", [index % engine.vocab_size]) for index in range(prompts.number)
+    ]
     request = Request(
         id=-1,
-        prompts=prompts,
+        prompts=[Prompt(token * prompts.length) for token in tokens],
         params=_EVERY_SAMPLER,
         max_tokens=2,
         scores=LogprobOptions(alternatives, kept=True),
-        prompt_scores=LogprobOptions(alternatives),
+        prompt_scores=LogprobOptions(alternatives) if scores_prompts else None,
+        cache_salt=os.urandom(8),  # or a second trial would find its prompts cached
     )
     engine.add(request)
     while not engine.is_idle:

@@ -1,26 +1,33 @@
-"""The start-up check: each tuned primitive must compile, and agree with its plain torch form."""
+"""The start-up check: each tuned primitive must run, and agree with its plain form."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from typica.errors import TypicaError, first_line
 from typica.kernels.comparison import Comparison, Disagreement
+from typica.kernels.interface import Kernels
 from typica.kernels.operands import Attention, Linear, Norm
-from typica.kernels.reference import Kernels
 
-# A long prompt beside a short one, a step of decoding, and a mixed step. The long context is split.
+# The new tokens of two sequences: a long prompt beside a short one, a decode step, and
+# a mixed step. The long context is one that attention splits.
 _ATTENTION_STEPS = [[540, 3], [1, 1], [5, 1]]
 _LONGEST_WINDOW = 520  # so that the long context outgrows it
 _ROWS = 3
 
+_Operand = TypeVar("_Operand")
+
 
 @dataclass(frozen=True)
 class Workload:
-    """What a model asks of the primitives. A GPU compiles a kernel for each shape, so each is checked."""
+    """What a model asks of the primitives.
+
+    A GPU compiles a kernel for each shape of operand, so each shape is checked.
+    """
 
     attentions: Sequence[Attention]
     head: Linear
@@ -34,70 +41,85 @@ def small_workload(kernels: Kernels) -> Workload:
     """Stands in for any model, for kernels that are compiled once for all shapes."""
     comparison = Comparison(kernels)
     head = comparison.random_linear(inputs=96, outputs=1001)
-    up = replace(
-        comparison.random_linear(inputs=96, outputs=80), activation="silu", gated=True
-    )
+    up = comparison.random_linear(inputs=96, outputs=80)
     norm = Norm(torch.empty(96), 1e-5)
     attention = Attention(
-        4, 2, 64, 1.0, rope_table=torch.empty(1, 64), query_norm=norm, key_norm=norm
+        heads=4,
+        kv_heads=2,
+        head_size=64,
+        scale=1.0,
+        rope_table=torch.empty(1, 64),
+        query_norm=norm,
+        key_norm=norm,
     )
-    return Workload([attention], head, tables=[head.weight], norms=[norm], linears=[up])
+    return Workload(
+        attentions=[attention],
+        head=head,
+        tables=[head.weight],
+        norms=[norm],
+        linears=[replace(up, activation="silu", gated=True)],
+    )
 
 
 def check_kernels(kernels: Kernels, workload: Workload) -> dict[str, str]:
-    """The primitives that cannot be trusted on this machine, each with the reason."""
+    """Returns the primitives that cannot be trusted here, each with the reason."""
     failures: dict[str, str] = {}
     for primitive, check in _checks(Comparison(kernels), workload):
-        if primitive not in failures and (reason := _failure_of(check)):
-            failures[primitive] = (
-                f"The {kernels.name} kernel for `{primitive}` {reason}."
-            )
-            _require_a_working_device(kernels.device, failures[primitive])
+        if primitive in failures:
+            continue
+        reason = _failure_of(check)
+        if reason:
+            failure = f"The {kernels.name} kernel for `{primitive}` {reason}."
+            _require_a_working_device(kernels.device, failure)
+            failures[primitive] = failure
     return failures
 
 
 def _checks(
     comparison: Comparison, workload: Workload
 ) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Yields each check with the name of its primitive."""
     for table in workload.tables:
         yield "embed", partial(comparison.embed, table, _ROWS)
         yield "select", partial(comparison.select, table, _ROWS)
-    for width, is_layer_norm in {
-        (len(norm.weight), norm.bias is not None) for norm in workload.norms
-    }:
+    for width, is_layer_norm in set(map(_kind_of_norm, workload.norms)):
         yield "norm", partial(comparison.norm, _ROWS, width, is_layer_norm)
-    linears = {
-        (linear.weight.shape, linear.activation, linear.gated): linear
-        for linear in workload.linears
-    }
-    for linear in linears.values():
+    for linear in _one_of_each(workload.linears, _kind_of_linear):
         yield "linear", partial(comparison.linear, linear, _ROWS)
     yield "logits", partial(comparison.logits, workload.head, workload.soft_cap, _ROWS)
-    for attention in {
-        _kind_of(attention): attention for attention in workload.attentions
-    }.values():
-        windowed = replace(attention, window=min(attention.window, _LONGEST_WINDOW))
-        yield "attend", partial(comparison.attention, windowed, _ATTENTION_STEPS)
+    for attention in _one_of_each(workload.attentions, _kind_of_attention):
+        narrowed = replace(attention, window=min(attention.window, _LONGEST_WINDOW))
+        yield "attend", partial(comparison.attention, narrowed, _ATTENTION_STEPS)
+    vocab_size = len(workload.head.weight)
     for check in comparison.sampling_checks:
-        yield check.__name__, partial(check, _ROWS, len(workload.head.weight))
+        yield check.__name__, partial(check, _ROWS, vocab_size)
 
 
-def _kind_of(attention: Attention) -> tuple[object, ...]:
-    """Layers of one kind differ only in their numbers."""
-    rotary_size = (
-        None if attention.rope_table is None else attention.rope_table.shape[1]
-    )
-    features = (
-        attention.window > 0,
-        attention.soft_cap > 0,
-        attention.query_norm is not None,
-    )
+def _one_of_each(
+    operands: Iterable[_Operand], kind_of: Callable[[_Operand], Hashable]
+) -> Iterable[_Operand]:
+    """Operands of one kind differ only in their numbers, and share a kernel."""
+    return {kind_of(operand): operand for operand in operands}.values()
+
+
+def _kind_of_norm(norm: Norm) -> tuple[int, bool]:
+    return len(norm.weight), norm.bias is not None
+
+
+def _kind_of_linear(linear: Linear) -> Hashable:
+    return linear.weight.shape, linear.activation, linear.gated
+
+
+def _kind_of_attention(attention: Attention) -> Hashable:
+    rope_size = None if attention.rope_table is None else attention.rope_table.shape[1]
     return (
         attention.heads,
         attention.kv_heads,
         attention.head_size,
-        rotary_size,
-        *features,
+        rope_size,
+        attention.window > 0,
+        attention.soft_cap > 0,
+        attention.query_norm is not None,
     )
 
 
@@ -118,6 +140,5 @@ def _require_a_working_device(device: torch.device, failure: str) -> None:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
-        raise TypicaError(
-            f"{failure} Start with --kernels reference, and please report it."
-        ) from error
+        remedy = "Start with --kernels reference, and please report it."
+        raise TypicaError(f"{failure} {remedy}") from error

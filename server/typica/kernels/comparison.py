@@ -1,12 +1,14 @@
-"""Runs tuned primitives beside their plain torch forms, at start-up and in the tests."""
+"""Runs tuned primitives beside their plain torch forms, at start-up and in tests."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from typica.kernels.interface import Kernels
 from typica.kernels.operands import (
     BLOCK_SIZE,
     Attention,
@@ -16,7 +18,8 @@ from typica.kernels.operands import (
     Norm,
     Penalties,
 )
-from typica.kernels.reference import Kernels
+from typica.kernels.reference import ReferenceKernels
+from typica.kernels.weight import DenseWeight
 
 # Two roundings to the type, on values of about 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -27,11 +30,15 @@ class Disagreement(Exception):
 
 
 class Comparison:
-    """Each method runs one primitive on random inputs, in every variant, and may raise `Disagreement`."""
+    """Compares tuned kernels with the reference.
+
+    Each public method runs every variant of the primitive of its name on random inputs,
+    and raises `Disagreement` if a result differs.
+    """
 
     def __init__(self, kernels: Kernels) -> None:
         self._tuned = kernels
-        self._reference = Kernels(kernels.device, kernels.dtype)
+        self._reference = ReferenceKernels(kernels.device, kernels.dtype)
         self._generator = torch.Generator().manual_seed(0)
         self.sampling_checks = (
             self.row_stats,
@@ -49,45 +56,42 @@ class Comparison:
 
     def embed(self, table: Tensor, rows: int) -> None:
         ids = self._last_ids(table, rows)
-        self._compare(
-            lambda kernels: kernels.embed(table, ids, 1.5), 1e-6, equal_nan=True
-        )
+        self._compare(lambda k: k.embed(table, ids, 1.5), 1e-6, equal_nan=True)
 
     def select(self, table: Tensor, rows: int) -> None:
         ids = self._last_ids(table, rows)
-        self._compare(lambda kernels: kernels.select(table, ids), 0.0, equal_nan=True)
+        self._compare(lambda k: k.select(table, ids), 0.0, equal_nan=True)
 
     def norm(self, rows: int, width: int, layer_norm: bool) -> None:
         x = self._random(rows, width) + 0.5
         update = self._random(rows, width).to(self._tuned.dtype)
-        norm = Norm(
-            self._random(width), 1e-5, self._random(width) if layer_norm else None
-        )
+        weight = self._random(width)
+        bias = self._random(width) if layer_norm else None
+        norm = Norm(weight, 1e-5, bias)
 
         def run(kernels: Kernels) -> Tensor:
             residual = x.clone()
-            updated = [
+            results = [
                 kernels.norm(residual, norm, update),
                 kernels.norm(residual, norm, x),
+                residual,
+                kernels.norm(x, norm),
+                kernels.norm(update, norm),
             ]
-            return torch.cat(
-                [*updated, residual, kernels.norm(x, norm), kernels.norm(update, norm)]
-            )
+            return torch.cat(results)
 
         self._compare(run)
 
     def linear(self, linear: Linear, rows: int) -> None:
         x = self._inputs_of(linear, rows)
-        self._compare(
-            lambda kernels: kernels.linear(x, kernels.pack(linear)), equal_nan=True
-        )
+        self._compare(lambda k: k.linear(x, _packed_by(k, linear)), equal_nan=True)
 
     def logits(self, head: Linear, soft_cap: float, rows: int) -> None:
         x = self._inputs_of(head, rows)
 
         def run(kernels: Kernels) -> Tensor:
             out = self._random(rows, len(head.weight))
-            kernels.logits(x, kernels.pack(head), soft_cap, out)
+            kernels.logits(x, _packed_by(kernels, head), soft_cap, out)
             return out
 
         self._compare(run, TOLERANCE[torch.float32], equal_nan=True)
@@ -96,54 +100,38 @@ class Comparison:
         """`steps` gives, for each step, the number of new tokens of each sequence."""
         lengths = [sum(counts) for counts in zip(*steps, strict=True)]
         attention = self._with_random_tables(attention, max(lengths))
-        shape = (len(lengths), math.ceil(max(lengths) / BLOCK_SIZE))
-        tables = (
-            torch.randperm(math.prod(shape), generator=self._generator)
-            .view(shape)
-            .tolist()
-        )
+        blocks = len(lengths) * math.ceil(max(lengths) / BLOCK_SIZE)
+        shuffled_blocks = torch.randperm(blocks, generator=self._generator)
+        tables = shuffled_blocks.view(len(lengths), -1).tolist()
         width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
-        inputs = [
-            self._random(sum(counts), width).to(self._tuned.dtype) for counts in steps
-        ]
+        dtype = self._tuned.dtype
+        inputs = [self._random(sum(counts), width).to(dtype) for counts in steps]
 
         def run(kernels: Kernels) -> Tensor:
-            (cache,) = kernels.new_caches([attention], math.prod(shape))
+            [[cache]] = kernels.new_caches([[attention]], blocks)
             for part in cache:
                 part.fill_(math.nan)  # what a block held before must not matter
-            return torch.cat(
-                [
-                    kernels.attend(qkv.clone(), attention, cache, batch)
-                    for qkv, batch in zip(
-                        inputs, self._batches(steps, tables), strict=True
-                    )
-                ]
-            )
+            results = []
+            for qkv, batch in zip(inputs, self._batches(steps, tables), strict=True):
+                results.append(kernels.attend(qkv.clone(), attention, cache, batch))
+            return torch.cat(results)
 
         self._compare(run)
 
     def row_stats(self, rows: int, vocab_size: int) -> None:
         def run(kernels: Kernels, logits: Tensor) -> Tensor:
-            plain = kernels.row_stats(logits)
-            return torch.stack(
-                [
-                    plain.peak,
-                    plain.log_total,
-                    plain.mean,
-                    *kernels.row_stats(logits, counts=True),
-                ]
-            )
+            quick = kernels.row_stats(logits)
+            full = kernels.row_stats(logits, counts=True)
+            return torch.stack([quick.peak, quick.log_total, quick.mean, *full])
 
         logits = self._logits(rows + 1, vocab_size)
-        self._compare(lambda kernels: run(kernels, logits[:-1]), 1e-4)
+        self._compare(partial(run, logits=logits[:-1]), 1e-4)
         # A prompt's scores start at any row, which may be aligned differently.
-        self._compare(lambda kernels: run(kernels, logits[1:]), 1e-4)
+        self._compare(partial(run, logits=logits[1:]), 1e-4)
 
     def penalise(self, rows: int, vocab_size: int) -> None:
         ones = torch.ones(rows, device=self._tuned.device)
-        last_seen, counts = (
-            self._random(2, rows, vocab_size).mul(3).round().clamp(min=0)
-        )
+        tables = self._random(2, rows, vocab_size).mul(3).round().clamp(min=0)
         penalties = Penalties(
             rows=self._integers(range(rows, 0, -1)),
             slots=self._integers(range(rows)),
@@ -151,27 +139,21 @@ class Comparison:
             repetition=ones * 1.3,
             frequency=ones * 0.25,
             presence=ones * -0.5,
-            last_seen=last_seen.clone(),
-            counts=counts.clone(),
+            last_seen=tables[0].clone(),
+            counts=tables[1].clone(),
         )
         logits = self._logits(rows + 1, vocab_size)
-        self._compare_in_place(
-            logits, lambda kernels, z: kernels.penalise(z, penalties), 1e-5
-        )
+        self._compare_in_place(logits, lambda k, z: k.penalise(z, penalties), 1e-5)
 
     def keep_allowed(self, rows: int, vocab_size: int) -> None:
         allowed = (self._random(rows, math.ceil(vocab_size / 32)) * 1e8).int()
-        self._compare_in_place(
-            self._logits(rows, vocab_size),
-            lambda kernels, z: kernels.keep_allowed(z, allowed),
-        )
+        logits = self._logits(rows, vocab_size)
+        self._compare_in_place(logits, lambda k, z: k.keep_allowed(z, allowed))
 
     def keep_between(self, rows: int, vocab_size: int) -> None:
         ones = torch.ones(rows, device=self._tuned.device)
         logits = self._logits(rows, vocab_size)
-        self._compare_in_place(
-            logits, lambda kernels, z: kernels.keep_between(z, -ones, ones)
-        )
+        self._compare_in_place(logits, lambda k, z: k.keep_between(z, -ones, ones))
 
     def keep_band(self, rows: int, vocab_size: int) -> None:
         logits = self._logits(rows, vocab_size)
@@ -180,22 +162,15 @@ class Comparison:
         unscaled = (self._random(vocab_size) > 1).to(torch.uint8)
 
         def compare(band: Band) -> None:
-            self._compare_in_place(
-                logits, lambda kernels, z: kernels.keep_band(z, band)
-            )
+            self._compare_in_place(logits, lambda k, z: k.keep_band(z, band))
 
-        compare(Band(stats.peak, ones * 7))
-        compare(
-            self._clear_of_rounding(
-                logits, Band(stats.peak, ones * 0.7, stats.log_total)
-            )
-        )
+        top_k = Band(stats.peak, ones * 7)
+        compare(top_k)
+        top_p = Band(stats.peak, ones * 0.7, stats.log_total)
+        compare(self._clear_of_rounding(logits, top_p))
         typical = Band(stats.mean, ones * 0.4, stats.log_total, ones * 1.5, unscaled)
-        compare(
-            self._clear_of_rounding(logits, typical)._replace(
-                extra_from=stats.mean - 2, extra_below=stats.mean
-            )
-        )
+        typical = self._clear_of_rounding(logits, typical)
+        compare(typical._replace(extra_from=stats.mean - 2, extra_below=stats.mean))
 
     def draw(self, rows: int, vocab_size: int) -> None:
         logits = self._logits(rows, vocab_size)
@@ -216,7 +191,7 @@ class Comparison:
         *,
         equal_nan: bool = False,
     ) -> None:
-        """`equal_nan` is for a checkpoint's own weights, whose NaN is no fault of the kernel."""
+        """`equal_nan` is for real weights, whose NaN is no fault of the kernel."""
         if tolerance is None:
             tolerance = TOLERANCE[self._tuned.dtype]
         expected = run(self._reference).float()
@@ -239,7 +214,7 @@ class Comparison:
         self._compare(run, tolerance)
 
     def _clear_of_rounding(self, logits: Tensor, band: Band) -> Band:
-        """The same band, with a target far enough from its edges that the order of a sum cannot matter."""
+        """Returns the same band, with a target that no rounding of a sum can cross."""
         kept = logits.clone()
         self._reference.keep_band(kept, band)
         probabilities = logits.softmax(-1)
@@ -256,7 +231,7 @@ class Comparison:
         return self._integers([(-1 - 2 * index) % len(table) for index in range(count)])
 
     def _inputs_of(self, linear: Linear, rows: int) -> Tensor:
-        """Scaled so that the outputs are about 1, whatever the weights."""
+        """Returns inputs that give outputs of about 1, whatever the weights."""
         gain = linear.weight[:64].float().norm(dim=1).mean().nan_to_num().clamp(min=1)
         return (self._random(rows, linear.weight.shape[1]) / gain).to(self._tuned.dtype)
 
@@ -270,13 +245,11 @@ class Comparison:
         attention = replace(attention, scale=attention.head_size**-0.5)
         if attention.rope_table is not None:
             angles = self._random(positions, attention.rope_table.shape[1] // 2)
-            attention = replace(
-                attention, rope_table=torch.cat([angles.cos(), angles.sin()], dim=1)
-            )
+            table = torch.cat([angles.cos(), angles.sin()], dim=1)
+            attention = replace(attention, rope_table=table)
         if attention.query_norm is not None:
-            query_norm, key_norm = (
-                Norm(1 + self._random(attention.head_size) / 4, 1e-6) for _ in range(2)
-            )
+            query_norm = Norm(1 + self._random(attention.head_size) / 4, 1e-6)
+            key_norm = Norm(1 + self._random(attention.head_size) / 4, 1e-6)
             attention = replace(attention, query_norm=query_norm, key_norm=key_norm)
         return attention
 
@@ -289,12 +262,10 @@ class Comparison:
             slots: list[int] = []
             starts = [0]
             for sequence, count in enumerate(counts):
-                new = range(done[sequence], done[sequence] + count)
-                positions += new
-                slots += [
-                    tables[sequence][p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
-                    for p in new
-                ]
+                for position in range(done[sequence], done[sequence] + count):
+                    index, offset = divmod(position, BLOCK_SIZE)
+                    positions.append(position)
+                    slots.append(tables[sequence][index] * BLOCK_SIZE + offset)
                 starts.append(len(positions))
                 done[sequence] += count
             yield Batch(
@@ -305,3 +276,11 @@ class Comparison:
                 block_tables=self._integers(tables),
                 rope_rows=self._integers(positions[::-1]),
             )
+
+
+def _packed_by(kernels: Kernels, linear: Linear) -> Linear:
+    """Lays out a layer that has the reference's layout as `kernels` read it."""
+    weight = DenseWeight(linear.weight)
+    return kernels.pack(
+        weight, linear.bias, activation=linear.activation, gated=linear.gated
+    )

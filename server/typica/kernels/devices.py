@@ -1,18 +1,15 @@
-"""Chooses the device, the precision and the kernels, and measures the device's memory."""
+"""Chooses the device, the precision and the kernels."""
 
-import ctypes
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from typica.errors import TypicaError, first_line
 from typica.kernels.gpu_host import GpuHost
-from typica.kernels.reference import Kernels
+from typica.kernels.interface import Kernels
+from typica.kernels.reference import ReferenceKernels
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _OLDEST_CAPABILITY = (8, 0)  # that Triton supports
 
 
@@ -23,7 +20,10 @@ class DeviceChoice(NamedTuple):
 
 
 def choose_device(name: str, *, tuned: bool) -> DeviceChoice:
-    """`auto` takes the best that works, and says what did not. A device that is named must work."""
+    """`auto` takes the best device that works, and says what did not work.
+
+    A device that is named must work. `tuned` tells whether Triton will be needed.
+    """
     if name == "auto":
         return _choose_automatically(tuned)
     try:
@@ -31,12 +31,13 @@ def choose_device(name: str, *, tuned: bool) -> DeviceChoice:
         if device.type != "cuda":
             return DeviceChoice(torch.empty(1, device=device).device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise TypicaError(
-            f"torch cannot use --device {name} here: try auto, cpu or cuda."
-        ) from error
-    if problem := _why_no_gpu(device):
+        message = f"torch cannot use --device {name} here: try auto, cpu or cuda."
+        raise TypicaError(message) from error
+
+    problem = _why_no_gpu(device)
+    if problem:
         raise TypicaError(f"--device {name} cannot work. {problem}")
-    choice = _on_gpu(tuned)
+    choice = _current_gpu(tuned)
     if choice.why_no_triton and not _is_too_old_for_triton():
         raise TypicaError(
             f"--device {name} cannot compile its kernels. {choice.why_no_triton} "
@@ -48,37 +49,30 @@ def choose_device(name: str, *, tuned: bool) -> DeviceChoice:
 def _choose_automatically(tuned: bool) -> DeviceChoice:
     problem = _why_no_gpu(torch.device("cuda"))
     if problem is None:
-        return _on_gpu(tuned)
+        return _current_gpu(tuned)
     if GpuHost.probe().shows_card:
         return DeviceChoice(torch.device("cpu"), why_no_gpu=problem)
-    return DeviceChoice(
-        torch.accelerator.current_accelerator(check_available=True)
-        or torch.device("cpu")
-    )
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return DeviceChoice(accelerator or torch.device("cpu"))
 
 
 def _why_no_gpu(device: torch.device) -> str | None:
-    """Runs one operation on the card, and makes it the current one, on which Triton launches."""
+    """Runs one operation on the card, and makes it the one that Triton launches on."""
+    index = device.index or 0
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # torch's own guesses at the cause
-            torch.cuda.set_device(device.index or 0)
-            torch.ones(1, device=torch.device("cuda", device.index or 0)).item()
-    except (
-        RuntimeError,
-        AssertionError,
-        AttributeError,
-    ) as error:  # the last from a CPU build of torch
+        with warnings.catch_warnings(action="ignore"):  # torch's guesses at the cause
+            torch.cuda.set_device(index)
+            torch.ones(1, device=torch.device("cuda", index)).item()
+    # A CPU build of torch raises the last of these.
+    except (RuntimeError, AssertionError, AttributeError) as error:
         problems = GpuHost.probe().device_problems()
-        return (
-            " ".join(problems)
-            or f"torch cannot use the card ({first_line(error)}): run `typica doctor`."
-        )
+        if problems:
+            return " ".join(problems)
+        return f"torch cannot use the card ({first_line(error)}): run `typica doctor`."
     return None
 
 
-def _on_gpu(tuned: bool) -> DeviceChoice:
+def _current_gpu(tuned: bool) -> DeviceChoice:
     device = torch.device("cuda", torch.cuda.current_device())
     return DeviceChoice(device, why_no_triton=_why_no_triton() if tuned else None)
 
@@ -90,40 +84,45 @@ def _is_too_old_for_triton() -> bool:
 def _why_no_triton() -> str | None:
     if _is_too_old_for_triton():
         major, minor = torch.cuda.get_device_capability()
-        return f"Triton needs a card of compute capability 8.0 or more, and this one has {major}.{minor}."
+        return (
+            "Triton needs a card of compute capability 8.0 or more, and this one has "
+            f"{major}.{minor}."
+        )
     try:
         import triton
 
-        triton.runtime.driver.active.get_current_target()  # builds Triton's own link to the driver
+        # This builds Triton's own link to the driver.
+        triton.runtime.driver.active.get_current_target()
     except Exception as error:  # compilers, their tools and drivers share no base class
-        if problems := GpuHost.probe().compiler_problems():
+        problems = GpuHost.probe().compiler_problems()
+        if problems:
             return " ".join(problems)
         return (
-            f"Triton cannot build its link to the driver ({first_line(error)}): it needs libcuda.so.1 in "
-            "LD_LIBRARY_PATH, the C library's headers, and a TRITON_CACHE_DIR that it may write to."
+            f"Triton cannot build its link to the driver ({first_line(error)}): it "
+            "needs libcuda.so.1 in LD_LIBRARY_PATH, the C library's headers, and a "
+            "TRITON_CACHE_DIR that it may write to."
         )
     return None
 
 
-def choose_dtype(name: str, checkpoint: object, device: torch.device) -> torch.dtype:
-    """`auto` keeps the checkpoint's type where the device is quick at it, and else widens to float32."""
+def choose_dtype(name: str, stored: object, device: torch.device) -> torch.dtype:
+    """`auto` keeps the stored type if the device is quick at it, and else widens it."""
     if name != "auto":
         return getattr(torch, name)
+    if isinstance(stored, torch.dtype) and stored in _quick_narrow_dtypes(device):
+        return stored
+    return torch.float32
+
+
+def _quick_narrow_dtypes(device: torch.device) -> set[torch.dtype]:
     if device.type == "cpu":
         from typica.kernels.cpu.vector import HAS_BF16
 
-        quick = {torch.bfloat16} if HAS_BF16 else set()
-    elif device.type == "cuda" and not torch.cuda.is_bf16_supported(
-        including_emulation=False
-    ):
-        quick = {torch.float16}
-    else:
-        quick = {torch.bfloat16, torch.float16}
-    return (
-        checkpoint
-        if isinstance(checkpoint, torch.dtype) and checkpoint in quick
-        else torch.float32
-    )
+        return {torch.bfloat16} if HAS_BF16 else set()
+    is_cuda = device.type == "cuda"
+    if is_cuda and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return {torch.float16}
+    return {torch.bfloat16, torch.float16}
 
 
 def choose_kernels(
@@ -134,6 +133,7 @@ def choose_kernels(
     quantize: bool,
     max_sequences: int,
 ) -> Kernels:
+    """Imports only the kernels that it returns, since Numba and Triton load slowly."""
     if tuned and device.type == "cpu" and dtype != torch.float16:
         from typica.kernels.cpu.backend import CpuKernels
 
@@ -146,31 +146,9 @@ def choose_kernels(
         from typica.kernels.cuda.backend import CudaKernels
 
         return CudaKernels(device, dtype, max_sequences)
-    return Kernels(device, dtype)
+    return ReferenceKernels(device, dtype)
 
 
-def runs_ahead(device: torch.device) -> bool:
-    """Whether the host can prepare the next step while the device works on this one."""
+def is_asynchronous(device: torch.device) -> bool:
+    """Tells whether the host can prepare a step while the device runs the last one."""
     return device.type == "cuda"
-
-
-def spare_memory(device: torch.device, share: float = 1.0) -> int:
-    """Bytes still to be had. On a GPU: until `share` of it is in use, counting torch's reserve as used."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return int(free - (1 - share) * total)
-    spare = psutil.virtual_memory().available
-    if (
-        _CONTAINER_LIMIT.exists()
-        and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit()
-    ):
-        spare = min(spare, int(limit) - psutil.Process().memory_info().rss)
-    return spare
-
-
-def release_reserve(device: torch.device) -> None:
-    """Gives back the memory that the allocators hold for tensors that are gone."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
-        trim(0)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()

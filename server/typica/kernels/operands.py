@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 BLOCK_SIZE = 32
-"""Tokens in one block of the KV cache."""
+"""The number of tokens in one block of the KV cache."""
 
 NO_TOKEN = -1
 """What `draw` gives for a row that has a NaN, a +inf, or no token left."""
@@ -16,7 +16,7 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm, or layer norm when it has a bias."""
+    """An RMS norm, or a layer norm when it has a bias."""
 
     weight: Tensor  # [width], float32
     eps: float
@@ -25,12 +25,13 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """`activation(x @ weight.T + bias)`.
+    """A layer that computes `activation(x @ weight.T + bias)`, made by `Kernels.pack`.
 
-    When gated, the weight's first half is the gate: the result is `activation(gate) * rest`.
+    In a gated layer the first half of the outputs is the gate, and the result is
+    `activation(gate) * second_half`.
     """
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs], unless the kernels have a layout of their own
     bias: Tensor | None = None
     activation: Activation | None = None
     gated: bool = False
@@ -38,58 +39,71 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's causal attention."""
+    """The settings of one layer's causal attention."""
 
     heads: int
     kv_heads: int
     head_size: int
     scale: float
-    window: int = 0  # a token sees this many, itself included; 0 for all
-    soft_cap: float = 0.0  # scores become `cap * tanh(score / cap)`; 0 for none
-    # [rows, RoPE size], float32: cosines, then sines. Dimension i turns with i + size / 2,
-    # and those past the RoPE size stay as they are.
+    window: int = 0
+    """A token sees this many tokens, itself included. With 0 it sees all."""
+    soft_cap: float = 0.0
+    """Unless this is 0, scores become `soft_cap * tanh(score / soft_cap)`."""
     rope_table: Tensor | None = None
-    query_norm: Norm | None = (
-        None  # RMS over each head, before the rotation; both or neither
-    )
+    """RoPE's cosines and then its sines: `[rows, size]`, float32.
+
+    Dimension `i` rotates with `i + size / 2`. Those from `size` on do not rotate.
+    """
+    query_norm: Norm | None = None
+    """QK-norm: an RMS norm over each head, before RoPE. It comes with `key_norm`."""
     key_norm: Norm | None = None
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values: `[blocks, ...]`, the rest as its kernels like it."""
+    """One layer's keys and values. Each is `[blocks, ...]`, as its kernels like it."""
 
     keys: Tensor
     values: Tensor
 
 
 class Batch(NamedTuple):
-    """The tokens of one step, packed sequence after sequence. Every tensor is int32 and contiguous.
+    """The tokens of one step as attention sees them, one sequence after another.
 
-    A step may be padded to a fixed shape, with empty sequences and with tokens after the last sequence.
-    What is computed for such a token is arbitrary. If there are no more tokens than sequences, no
-    sequence has more than one.
+    Every tensor is int32 and contiguous. A step may be padded to a fixed shape, with
+    empty sequences and with tokens after the last sequence. What is computed for such
+    a token is arbitrary. If there are no more tokens than sequences, no sequence has
+    more than one.
     """
 
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]; consecutive within a sequence, whose context ends at its last one
-    slot_mapping: (
-        Tensor  # [tokens]: block * BLOCK_SIZE + offset of each token's key and value
-    )
-    query_starts: Tensor  # [sequences + 1]: where each sequence's tokens start
-    block_tables: (
-        Tensor  # [sequences, most blocks]; entries past the context are arbitrary
-    )
-    rope_rows: Tensor  # [tokens]: each token's row of the RoPE table, which is usually its position
+    token_ids: Tensor
+    positions: Tensor
+    """`[tokens]`. They are consecutive in a sequence, which ends at its last one."""
+    slot_mapping: Tensor
+    """`[tokens]`: `block * BLOCK_SIZE + offset` for each token's key and value."""
+    query_starts: Tensor
+    """`[sequences + 1]`: where each sequence's tokens start."""
+    block_tables: Tensor
+    """`[sequences, most blocks]`. Entries past a sequence's end are arbitrary."""
+    rope_rows: Tensor
+    """`[tokens]`: each token's row of the RoPE table, which is usually its position."""
 
 
 class RowStats(NamedTuple):
-    """Statistics of rows of logits, each `[rows]`. `log_total` is NaN where `draw` gives `NO_TOKEN`."""
+    """Statistics of rows of logits. Each is `[rows]`."""
 
-    peak: Tensor  # the largest logit
-    log_total: Tensor  # log of the sum of exp(logit): a token's log-probability is logit - log_total
-    mean: Tensor  # the expected logit: a token's deviation is mean - logit
-    alive: Tensor  # how many logits are finite
-    spread: Tensor  # the population standard deviation of the finite logits, unweighted
+    peak: Tensor
+    """The largest logit."""
+    log_total: Tensor
+    """The log-sum-exp, so a token's logprob is `logit - log_total`.
+
+    It is NaN in the rows for which `draw` gives `NO_TOKEN`.
+    """
+    mean: Tensor
+    """The expected logit, so a token's deviation is `mean - logit`."""
+    alive: Tensor
+    """The number of finite logits."""
+    spread: Tensor
+    """The population standard deviation of the finite logits, unweighted."""
 
     @property
     def entropy(self) -> Tensor:
@@ -97,38 +111,49 @@ class RowStats(NamedTuple):
 
 
 class Band(NamedTuple):
-    """The tokens nearest to a centre that together reach a target. Tensors are `[rows]`, float32.
+    """The tokens nearest to a centre that together reach a target.
 
-    A token's distance is `|logit - centre|`. The token that reaches the target is in the band, and
-    so is every token at the same distance; the nearest is always in it.
+    A token's distance is `|logit - centre|`. The token that reaches the target is in
+    the band, and so is every token at the same distance. The nearest is always in it.
+    Tensors are `[rows]`, float32. The last four come together or not at all.
     """
 
     centre: Tensor
-    # With `log_total`, a probability mass, and 1 or more leaves the row alone.
-    # Without it, a number of tokens, and 0 or less leaves the row alone.
     target: Tensor
+    """With `log_total` this is a probability mass, and 1 or more leaves the row alone.
+
+    Without it this is a number of tokens, and 0 or less leaves the row alone.
+    """
     log_total: Tensor | None = None
-    # The next four come together or not at all.
-    upper_scale: Tensor | None = (
-        None  # multiplies the distance of logits above the centre...
-    )
-    unscaled: Tensor | None = None  # ...but for these tokens: [vocab], uint8
-    extra_from: Tensor | None = (
-        None  # logits in [extra_from, extra_below) are kept besides the band
-    )
+    upper_scale: Tensor | None = None
+    """It multiplies the distance of the logits above the centre."""
+    unscaled: Tensor | None = None
+    """`[vocab]`, uint8: the tokens that `upper_scale` spares."""
+    extra_from: Tensor | None = None
+    """The logits from this up to `extra_below` are kept besides the band."""
     extra_below: Tensor | None = None
 
 
 class Penalties(NamedTuple):
-    """The repetition, frequency and presence penalties of some rows, and the tokens that they fall on."""
+    """The repetition, frequency and presence penalties of some rows.
 
-    rows: Tensor  # [penalised], int32: the row of the logits that each of the next five is for
-    slots: Tensor  # [penalised], int32: its row in the two tables
-    since: Tensor  # [penalised], float32: the repetition penalty falls on tokens last seen after this
-    repetition: Tensor  # [penalised], float32: divides a positive logit, and multiplies a negative one
-    frequency: Tensor  # [penalised], float32: then subtracted for each count
-    presence: Tensor  # [penalised], float32: and once for any count
-    last_seen: (
-        Tensor  # [slots, vocab], float32: one more than the token's last position, or 0
-    )
-    counts: Tensor  # [slots, vocab], float32: how often the token stands in the reply
+    The first six have an entry for each penalised row. The last two are tables of
+    `[slots, vocab]`. `rows` and `slots` are int32, and the rest float32.
+    """
+
+    rows: Tensor
+    """The row of the logits."""
+    slots: Tensor
+    """The row of the two tables."""
+    since: Tensor
+    """The repetition penalty falls on the tokens whose `last_seen` is greater."""
+    repetition: Tensor
+    """It divides a positive logit, and multiplies a negative one."""
+    frequency: Tensor
+    """It is then subtracted once for each count."""
+    presence: Tensor
+    """It is subtracted once if the count is not 0."""
+    last_seen: Tensor
+    """One more than the token's last position, or 0."""
+    counts: Tensor
+    """How often the token stands in the reply."""

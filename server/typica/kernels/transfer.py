@@ -1,4 +1,4 @@
-"""Moves small arrays between host and device without making the host wait for the device."""
+"""Moves small arrays between host and device, without making the host wait."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,23 +12,28 @@ Array: TypeAlias = NDArray[Any]
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
-    """The result is contiguous, as the primitives need."""
+    """Returns a contiguous tensor. On the CPU it may share the array's memory."""
     if device.type == "cuda":
         return _pinned(array).to(device, non_blocking=True)
     return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
 
 def _pinned(array: Array) -> Tensor:
-    """A copy that the device can read while the host goes on. torch keeps it until that is done."""
-    pinned = torch.empty(
-        array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True
-    )
+    """Returns a copy that the device can read while the host goes on.
+
+    torch keeps the copy until the device has read it.
+    """
+    dtype = getattr(torch, array.dtype.name)
+    pinned = torch.empty(array.shape, dtype=dtype, pin_memory=True)
     pinned.numpy()[...] = array  # torch would wake its thread pool for this
     return pinned
 
 
 class PinnedBuffer:
-    """A tensor at a fixed address, filled through an array on the host. On the CPU they are one."""
+    """A tensor at a fixed address, which is filled through an array on the host.
+
+    On the CPU the two share their memory.
+    """
 
     def __init__(
         self, shape: Sequence[int], dtype: DTypeLike, device: torch.device
@@ -37,6 +42,7 @@ class PinnedBuffer:
         self.tensor = torch.from_numpy(self.host).to(device)
 
     def send(self, *part: slice) -> None:
+        """Copies a part of the array into the tensor."""
         if self.tensor.is_cuda:
             self.tensor[part].copy_(_pinned(self.host[part]), non_blocking=True)
         elif not self.tensor.is_cpu:
@@ -44,15 +50,17 @@ class PinnedBuffer:
 
 
 class Download:
-    """Copies that are on their way to the host. Later work on the device does not delay or change them."""
+    """Tensors on their way to the host. Later work on the device cannot delay them.
+
+    The caller must not write to the tensors again, since on the CPU they are not
+    copied.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [
-            tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
-            for tensor in tensors
-        ]
+        is_cuda = tensors[0].is_cuda
+        self._copies = [tensor.to("cpu", non_blocking=is_cuda) for tensor in tensors]
         self._arrival = None
-        if tensors[0].is_cuda:
+        if is_cuda:
             self._arrival = torch.cuda.Event()
             self._arrival.record()
 

@@ -1,1 +1,1 @@
-"""Loading a transformers checkpoint, and running it over a paged cache."""
+"""Loads a checkpoint, and runs steps of it over a paged KV cache."""

@@ -1,8 +1,9 @@
-"""The fixed buffers from which the decoder reads a step's tokens."""
+"""The fixed buffers from which the decoder reads a step."""
 
 import math
 from array import array
 from collections.abc import Sequence
+from enum import IntEnum
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -11,88 +12,139 @@ import torch
 from torch import Tensor
 
 from typica.kernels.operands import BLOCK_SIZE, Batch
-from typica.kernels.transfer import PinnedBuffer
-
-PADDING_BLOCK = 0
-"""Where the tokens that pad a step write their keys and values. No sequence is given it."""
-
-
-class InputSlice(NamedTuple):
-    """Consecutive tokens of one sequence. An id of `~row` stands for what that row drew in the last step."""
-
-    token_ids: Sequence[int]
-    start: int
-    block_table: "array[int]"
-    rotary_offset: int = (
-        0  # added to its positions, to find their rows of the rotary table
-    )
+from typica.kernels.transfer import Array, PinnedBuffer
+from typica.model.cache_layout import PADDING_BLOCK, LayerCache
+from typica.model.decoder import ForwardInputs, LayerInputs
+from typica.model.step import StepInput
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """The size of a step."""
 
     tokens: int
     sequences: int
-    rows: int  # of logits
+    logit_rows: int
+
+
+class FlatStep:
+    """A step's slices laid end to end. Arrays have an entry for each token."""
+
+    def __init__(self, step: StepInput) -> None:
+        id_lists, starts, tables, draws, rope_offsets = zip(*step.slices, strict=True)
+        counts = list(map(len, id_lists))
+        ends = list(accumulate(counts))
+        self.token_ids = list(chain.from_iterable(id_lists))
+        self.query_starts = np.array([0, *ends])
+        self.sequence_of = np.arange(len(counts)).repeat(counts)
+        shifts = starts - self.query_starts[:-1]  # from an index to a position
+        self.positions = np.arange(ends[-1]) + shifts[self.sequence_of]
+        self.rope_rows = self.positions + np.array(rope_offsets)[self.sequence_of]
+        self.tables_by_group = list(zip(*tables, strict=True))
+
+        self.logit_rows = [
+            end - back
+            for end, count in zip(ends, draws, strict=True)
+            for back in range(count, 0, -1)
+        ]
+        self.draws = len(self.logit_rows)
+        for slice_index, positions in step.scored:
+            first_row = positions.start - int(shifts[slice_index])
+            self.logit_rows += range(first_row, first_row + len(positions))
+
+    @property
+    def shape(self) -> StepShape:
+        logit_rows = max(len(self.logit_rows), 1)  # no kernel takes an empty matrix
+        return StepShape(len(self.token_ids), len(self.query_starts) - 1, logit_rows)
+
+
+class _Vector(IntEnum):
+    """The rows of the buffer of vectors, which goes to the device in one copy."""
+
+    TOKEN_IDS = 0
+    POSITIONS = 1
+    ROPE_ROWS = 2
+    QUERY_STARTS = 3
+    LOGIT_ROWS = 4
+    SLOT_MAPPINGS = 5  # from here on, one for each group of layers
 
 
 class InputBuffers:
-    """Holds one step's inputs at addresses that never change, so that a captured step can read them."""
+    """Holds a step's inputs at fixed addresses, so that a captured step can read them."""
 
-    def __init__(self, largest: Shape, context: int, device: torch.device) -> None:
-        # Token ids, positions, slots, query starts, the tokens whose logits are wanted, and rotary rows.
-        self._vectors = PinnedBuffer((6, largest.tokens + 1), np.int32, device)
-        self._block_tables = PinnedBuffer(
-            (largest.sequences, math.ceil(context / BLOCK_SIZE)), np.int32, device
-        )
-        self._table_rows = [
-            memoryview(row) for row in self._block_tables.host
-        ]  # quicker to fill than arrays
-
-    def fill(
-        self, pieces: Sequence[InputSlice], rows: Sequence[int], shape: Shape
+    def __init__(
+        self, largest: StepShape, context: int, groups: int, device: torch.device
     ) -> None:
-        """Lays the pieces end to end, and pads them to `shape`."""
-        id_lists, first_positions, tables, rotary_offsets = zip(*pieces, strict=True)
-        counts = list(map(len, id_lists))
-        starts = np.array([0, *accumulate(counts)])
-        tokens = starts[-1]
-        for row, table in zip(self._table_rows, tables, strict=False):
-            row[: len(table)] = table
-        sequence_of = np.arange(len(pieces)).repeat(counts)
-        positions = np.arange(tokens) + (first_positions - starts[:-1])[sequence_of]
-        blocks, offsets = np.divmod(positions, BLOCK_SIZE)
+        vectors_shape = (_Vector.SLOT_MAPPINGS + groups, largest.tokens + 1)
+        self._vectors = PinnedBuffer(vectors_shape, np.int32, device)
+        self._tables = [
+            _BlockTables(largest.sequences, context, device) for _ in range(groups)
+        ]
 
+    def fill(self, step: FlatStep, shape: StepShape) -> None:
+        """Sends the step to the device, padded to `shape`."""
+        tokens = len(step.token_ids)
         vectors = self._vectors.host[:, : shape.tokens + 1]
         vectors[...] = 0
-        vectors[0, :tokens] = list(chain.from_iterable(id_lists))
-        vectors[1, :tokens] = positions
-        vectors[2, :tokens] = (
-            self._block_tables.host[sequence_of, blocks] * BLOCK_SIZE + offsets
-        )
-        vectors[2, tokens:] = PADDING_BLOCK * BLOCK_SIZE
-        vectors[3, : len(starts)] = starts
-        vectors[3, len(starts) :] = tokens
-        vectors[4, : len(rows)] = rows
-        vectors[5, :tokens] = positions + np.array(rotary_offsets)[sequence_of]
-        self._vectors.send(slice(None), slice(shape.tokens + 1))
-        self._block_tables.send(slice(len(pieces)), slice(max(map(len, tables))))
+        vectors[_Vector.TOKEN_IDS, :tokens] = step.token_ids
+        vectors[_Vector.POSITIONS, :tokens] = step.positions
+        vectors[_Vector.ROPE_ROWS, :tokens] = step.rope_rows
+        vectors[_Vector.LOGIT_ROWS, : len(step.logit_rows)] = step.logit_rows
+        vectors[_Vector.QUERY_STARTS] = tokens  # padding sequences are empty
+        vectors[_Vector.QUERY_STARTS, : len(step.query_starts)] = step.query_starts
 
-    def take_drawn(self, last_drawn: Tensor, shape: Shape) -> None:
+        indices, offsets = np.divmod(step.positions, BLOCK_SIZE)
+        for group, tables in enumerate(self._tables):
+            blocks = tables.fill(step.tables_by_group[group])[step.sequence_of, indices]
+            slots = vectors[_Vector.SLOT_MAPPINGS + group]
+            slots[:tokens] = blocks * BLOCK_SIZE + offsets
+            slots[tokens:] = PADDING_BLOCK * BLOCK_SIZE
+        self._vectors.send(slice(None), slice(shape.tokens + 1))
+
+    def insert_drawn(self, last_drawn: Tensor, shape: StepShape) -> None:
         """Puts in the tokens that the last step drew, which have not reached the host."""
-        ids = self._vectors.tensor[0, : shape.tokens]
-        drawn = last_drawn.index_select(0, (~ids).clamp_(min=0))
+        ids = self._vectors.tensor[_Vector.TOKEN_IDS, : shape.tokens]
+        rows = (~ids).clamp_(min=0)
+        drawn = last_drawn.index_select(0, rows)
         drawn.clamp_(min=0)  # a failed draw still runs, and nobody reads the result
         torch.where(ids < 0, drawn, ids, out=ids)
 
-    def batch(self, shape: Shape) -> Batch:
-        token_ids, positions, slots, _, _, rope_rows = self._vectors.tensor[
-            :, : shape.tokens
+    def views(self, shape: StepShape, caches: Sequence[LayerCache]) -> ForwardInputs:
+        """Returns the parts of the buffers that a step of this shape reads."""
+        vectors = self._vectors.tensor
+        by_token = vectors[:, : shape.tokens]
+        batches = [
+            Batch(
+                token_ids=by_token[_Vector.TOKEN_IDS],
+                positions=by_token[_Vector.POSITIONS],
+                slot_mapping=by_token[_Vector.SLOT_MAPPINGS + group],
+                query_starts=vectors[_Vector.QUERY_STARTS, : shape.sequences + 1],
+                block_tables=tables.tensor[: shape.sequences],
+                rope_rows=by_token[_Vector.ROPE_ROWS],
+            )
+            for group, tables in enumerate(self._tables)
         ]
-        query_starts = self._vectors.tensor[3, : shape.sequences + 1]
-        tables = self._block_tables.tensor[: shape.sequences]
-        return Batch(token_ids, positions, slots, query_starts, tables, rope_rows)
+        return ForwardInputs(
+            token_ids=by_token[_Vector.TOKEN_IDS],
+            positions=by_token[_Vector.POSITIONS],
+            layers=[LayerInputs(cache.kv, batches[cache.group]) for cache in caches],
+            logit_rows=vectors[_Vector.LOGIT_ROWS, : shape.logit_rows],
+        )
 
-    def rows(self, shape: Shape) -> Tensor:
-        """The tokens whose logits are wanted."""
-        return self._vectors.tensor[4, : shape.rows]
+
+class _BlockTables:
+    """One group's block tables, with a row for each sequence of the step."""
+
+    def __init__(self, sequences: int, context: int, device: torch.device) -> None:
+        shape = (sequences, math.ceil(context / BLOCK_SIZE))
+        self._buffer = PinnedBuffer(shape, np.int32, device)
+        self.tensor = self._buffer.tensor
+        # A memoryview is quicker to fill than a row of an array.
+        self._rows = [memoryview(row) for row in self._buffer.host]
+
+    def fill(self, tables: Sequence["array[int]"]) -> Array:
+        """Sends the tables to the device, and returns them as one array."""
+        for row, table in zip(self._rows, tables, strict=False):
+            row[: len(table)] = table
+        longest = max(map(len, tables))
+        self._buffer.send(slice(len(tables)), slice(longest))
+        return self._buffer.host

@@ -1,1 +1,1 @@
-"""The sampling parameters, the order of stages, and each rule."""
+"""The sampling parameters, each sampler stage, and their order."""

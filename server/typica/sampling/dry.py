@@ -1,40 +1,67 @@
-"""DRY ("Don't Repeat Yourself", by p-e-w): penalises a token that would extend a repeat."""
+"""DRY ("Don't Repeat Yourself", by p-e-w) penalises a token that would extend a repeat."""
 
 import math
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numba
 import numpy as np
+from torch import Tensor
 
 from typica.jit import cached_njit
 from typica.kernels.transfer import Array
-from typica.sampling.state import Additions, SamplingState
+from typica.sampling.stage import Stage
+from typica.sampling.state import SamplingState
 
-_LARGEST_PENALTY = 1e9  # a ban in effect, but finite: with every candidate penalised, one is still drawn
+# This is a ban in effect. It is finite, so that a token is drawn even if all have it.
+_LARGEST_PENALTY = 1e9
 
 
-def dry(states: Sequence[SamplingState]) -> Additions:
-    """All sequences go through one compiled call, which costs little more than one of them would."""
+@dataclass
+class Dry(Stage):
+    """Finds the repeats on the host, and lowers the few tokens that would extend them."""
+
+    @classmethod
+    def is_on(cls, state: SamplingState) -> bool:
+        return state.params.dry_multiplier > 0
+
+    def apply(self, logits: Tensor) -> None:
+        counts, tokens, amounts = dry_penalties(self.members.states)
+        self.add(logits, self.members.rows.repeat(counts), tokens, amounts)
+
+
+class DryPenalties(NamedTuple):
+    """Amounts to add to logits, listed sequence after sequence."""
+
+    counts: Array  # how many of the tokens belong to each sequence
+    tokens: Array
+    amounts: Array  # float32
+
+
+def dry_penalties(states: Sequence[SamplingState]) -> DryPenalties:
+    """One compiled call serves all sequences, and costs little more than one would."""
     settings = [state.params for state in states]
     contexts = list(map(_context_of, states))
     breakers = [state.dry_breakers for state in states]
-    allowed = np.array([params.dry_allowed_length for params in settings])
+    allowed_lengths = np.array([params.dry_allowed_length for params in settings])
     counts, tokens, lengths = _all_repeats(
         np.frombuffer(b"".join(contexts), np.int32),
         np.cumsum([0, *map(len, contexts)]),
         np.fromiter(chain.from_iterable(breakers), np.int32),
         np.cumsum([0, *map(len, breakers)]),
-        allowed,
+        allowed_lengths,
     )
-    log_bases = np.log([params.dry_base for params in settings]).repeat(counts)
-    log_multipliers = np.log([params.dry_multiplier for params in settings]).repeat(
-        counts
-    )
-    exponents = (lengths - allowed.repeat(counts)) * log_bases + log_multipliers
-    penalties = np.exp(np.minimum(exponents, math.log(_LARGEST_PENALTY)))
-    return Additions(counts, tokens, -penalties.astype(np.float32))
+
+    # The penalty is multiplier * base ** excess. In logarithms it cannot overflow.
+    excess = lengths - allowed_lengths.repeat(counts)
+    log_bases = np.log([params.dry_base for params in settings])
+    log_multipliers = np.log([params.dry_multiplier for params in settings])
+    logarithms = excess * log_bases.repeat(counts) + log_multipliers.repeat(counts)
+    penalties = np.exp(np.minimum(logarithms, math.log(_LARGEST_PENALTY)))
+    return DryPenalties(counts, tokens, -penalties.astype(np.float32))
 
 
 def _context_of(state: SamplingState) -> "array[int]":
@@ -48,18 +75,21 @@ def _all_repeats(
     context_starts: Array,
     breakers: Array,
     breaker_starts: Array,
-    allowed: Array,
+    allowed_lengths: Array,
 ) -> tuple[Array, Array, Array]:
-    """How many tokens would extend a repeat in each context, those tokens, and the repeats' lengths."""
-    counts = np.zeros(len(allowed), np.int64)
+    """Finds the tokens that would extend a repeat in each context.
+
+    Returns how many each context has, the tokens, and the lengths of their repeats.
+    """
+    counts = np.zeros(len(allowed_lengths), np.int64)
     tokens = []
     lengths = []
     longest = numba.typed.Dict.empty(numba.int32, numba.int64)
-    matches = np.empty(np.diff(context_starts).max(), np.int32)
-    for index in range(len(allowed)):
+    scratch = np.empty(np.diff(context_starts).max(), np.int32)
+    for index, allowed_length in enumerate(allowed_lengths):
         context = contexts[context_starts[index] : context_starts[index + 1]]
         own_breakers = breakers[breaker_starts[index] : breaker_starts[index + 1]]
-        _find_repeats(context, own_breakers, max(1, allowed[index]), matches, longest)
+        _find_repeats(context, own_breakers, max(1, allowed_length), scratch, longest)
         counts[index] = len(longest)
         for token, length in longest.items():
             tokens.append(token)
@@ -77,36 +107,37 @@ def _find_repeats(
     matches: Array,
     longest: dict[int, int],
 ) -> None:
-    """Fills `longest`: each token that once followed the context's ending, and the longest that it followed.
+    """Finds each token that once followed an ending of the context.
 
-    This is the Z algorithm, run backwards: linear even when the context is one token repeated. `matches`
-    is its scratch space.
+    `longest` gets the length of the longest such ending for each. This is the Z
+    algorithm, run backwards, so it is linear even for one token repeated.
     """
     backwards = context[::-1]
     matches[: len(context)] = 0
-    reach = 0  # how much of the ending is known to hold no breaker: no repeat runs across one
-    box_start = box_end = 0
+    # This much of the ending is known to hold no breaker. No repeat runs across one.
+    unbroken = 0
+    # The Z-box is the match that reaches furthest back.
+    box_start = 0
+    box_end = 0
     last = context[-1]
     for start in range(1, len(context)):
-        if (
-            context[np.uint64(len(context) - 1 - start)] != last
-        ):  # unsigned, so Numba need not wrap it around
+        # The index is unsigned, so that Numba need not wrap it around.
+        if context[np.uint64(len(context) - 1 - start)] != last:
             continue
-        length = (
-            min(matches[start - box_start], box_end - start) if start < box_end else 0
-        )
-        while (
-            start + length < len(backwards)
-            and backwards[length] == backwards[start + length]
-        ):
+        length = 0
+        if start < box_end:
+            length = min(matches[start - box_start], box_end - start)
+        room = len(backwards) - start
+        while length < room and backwards[length] == backwards[start + length]:
             length += 1
         matches[start] = length
         if start + length > box_end:
             box_start = start
             box_end = start + length
-        while reach < length and backwards[reach] not in breakers:
-            reach += 1
+
+        while unbroken < length and backwards[unbroken] not in breakers:
+            unbroken += 1
+        length = min(length, unbroken)
         follower = backwards[start - 1]
-        length = min(length, reach)
         if length >= shortest and follower not in breakers:
             longest[follower] = max(length, longest.get(follower, 0))

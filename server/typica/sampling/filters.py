@@ -1,177 +1,168 @@
-"""Temperature and the filters: the rules that read a row's whole distribution, in their order.
+"""The filters: stages that read a row's whole distribution, and mask part of it.
 
-A rule runs on all rows at once, on the device, and leaves alone the rows where it is off. It masks
-in place, so the next one sees only the survivors.
+A filter masks in place, so the next one sees only the survivors.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from typica.kernels.operands import Band
-from typica.kernels.reference import Kernels
-from typica.sampling.params import OFF, SamplingParams
+from typica.sampling.randomness import Purpose
+from typica.sampling.stage import SamplerContext, Stage
+from typica.sampling.state import SamplingState
 
-_COLDEST = 1e-10  # as good as greedy, and dividing by it cannot overflow
-
-# A token this far below the likeliest has been removed in effect, by a bias or a penalty.
+# A token this far below the likeliest has in effect been removed, by a bias or penalty.
 _NEGLIGIBLE_NATS = 80
+_COIN_SIDES = 2**24  # as many as a float32 tells apart
 
 
 @dataclass
-class Rows:
-    kernels: Kernels
-    logits: Tensor  # [rows, vocab]
-    settings: dict[str, Tensor]  # [rows] for each of `settings_of`
-    xtc_coins: Tensor  # [rows], uniform in [0, 1)
-    special: Tensor  # [vocab], uint8
-    ends_line: Tensor  # the ids of newline and end of sequence
+class DropNegligible(Stage):
+    """Comes before the stages that count every token alike, however unlikely it is."""
+
+    @classmethod
+    def is_on(cls, state: SamplingState) -> bool:
+        return state.params.dynamic_temperature or state.params.top_n_sigma > 0
+
+    def __post_init__(self) -> None:
+        depth = np.full(self.members.batch_size, math.inf, np.float32)
+        depth[self.members.rows] = _NEGLIGIBLE_NATS
+        self._depth = self.context.upload(depth)
+
+    def apply(self, logits: Tensor) -> None:
+        peak = self.kernels.row_stats(logits).peak
+        self.keep_from(logits, peak - self._depth)
 
 
-def drop_negligible(rows: Rows) -> None:
-    """For the rules that count every token alike, however unlikely it is."""
-    floor = rows.kernels.row_stats(rows.logits).peak - _NEGLIGIBLE_NATS
-    _keep_from(rows, torch.where(rows.settings["counts_tokens"] > 0, floor, -math.inf))
+@dataclass
+class TopNSigma(Stage):
+    """Keeps the logits within n standard deviations of the largest."""
+
+    top_n_sigma: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        stats = self.kernels.row_stats(logits, counts=True)
+        floor = stats.peak - self.top_n_sigma * stats.spread
+        self.keep_from(logits, torch.where(self.top_n_sigma > 0, floor, -math.inf))
 
 
-def top_n_sigma(rows: Rows) -> None:
-    stats, n = (
-        rows.kernels.row_stats(rows.logits, counts=True),
-        rows.settings["top_n_sigma"],
-    )
-    _keep_from(rows, torch.where(n > 0, stats.peak - n * stats.spread, -math.inf))
+@dataclass
+class TopK(Stage):
+    """Keeps the k likeliest tokens."""
+
+    top_k: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        peak = self.kernels.row_stats(logits).peak
+        self.kernels.keep_band(logits, Band(centre=peak, target=self.top_k))
 
 
-def top_k(rows: Rows) -> None:
-    rows.kernels.keep_band(
-        rows.logits,
-        Band(rows.kernels.row_stats(rows.logits).peak, rows.settings["top_k"]),
-    )
+@dataclass
+class TopP(Stage):
+    """Keeps the likeliest tokens, until they hold a probability of p."""
+
+    top_p: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        stats = self.kernels.row_stats(logits)
+        band = Band(centre=stats.peak, target=self.top_p, log_total=stats.log_total)
+        self.kernels.keep_band(logits, band)
 
 
-def top_p(rows: Rows) -> None:
-    stats = rows.kernels.row_stats(rows.logits)
-    rows.kernels.keep_band(
-        rows.logits, Band(stats.peak, rows.settings["top_p"], stats.log_total)
-    )
+@dataclass
+class TopA(Stage):
+    """Keeps the probabilities of at least a times the square of the largest."""
+
+    top_a: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        stats = self.kernels.row_stats(logits)
+        # The log of the threshold over the largest probability. The likeliest stays.
+        log_ratio = (self.top_a.log() + stats.peak - stats.log_total).clamp(max=0)
+        self.keep_from(logits, stats.peak + log_ratio)
 
 
-def top_a(rows: Rows) -> None:
-    stats = rows.kernels.row_stats(rows.logits)
-    _keep_from(
-        rows,
-        stats.peak
-        + (rows.settings["top_a"].log() + stats.peak - stats.log_total).clamp(max=0),
-    )
+@dataclass
+class MinP(Stage):
+    """Keeps the probabilities of at least p times the largest."""
+
+    min_p: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        peak = self.kernels.row_stats(logits).peak
+        self.keep_from(logits, peak + self.min_p.log())
 
 
-def min_p(rows: Rows) -> None:
-    _keep_from(
-        rows, rows.kernels.row_stats(rows.logits).peak + rows.settings["min_p"].log()
-    )
+@dataclass
+class Typical(Stage):
+    """Keeps the tokens whose surprisal is nearest to the entropy.
+
+    A token's surprisal less the entropy is `mean - logit`. So the typical set is a band
+    of logits around the mean, which δ shifts, λ narrows above, and σ widens below.
+    """
+
+    typical_p: Tensor
+    typical_p_sigma: Tensor
+    typical_p_lambda: Tensor
+    typical_p_delta: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        stats = self.kernels.row_stats(logits)
+        reach = self.typical_p_sigma * (stats.peak - stats.mean)
+        band = Band(
+            centre=stats.mean - self.typical_p_delta,
+            target=self.typical_p,
+            log_total=stats.log_total,
+            upper_scale=self.typical_p_lambda,
+            unscaled=self.context.resource(_special_flags),
+            extra_from=stats.mean - reach,
+            extra_below=stats.mean,
+        )
+        self.kernels.keep_band(logits, band)
 
 
-def typical(rows: Rows) -> None:
-    """A token's deviation is `mean - logit`, so the typical set is a band of logits around the mean."""
-    stats, settings = rows.kernels.row_stats(rows.logits), rows.settings
-    band = Band(
-        centre=stats.mean - settings["typical_p_delta"],
-        target=settings["typical_p"],
-        log_total=stats.log_total,
-        upper_scale=settings["typical_p_lambda"],
-        unscaled=rows.special,
-        extra_from=torch.addcmul(
-            stats.mean, settings["typical_p_sigma"], stats.mean - stats.peak
-        ),
-        extra_below=stats.mean,
-    )
-    rows.kernels.keep_band(rows.logits, band)
+@dataclass
+class Xtc(Stage):
+    """Exclude Top Choices, by p-e-w: at times keeps only the least of the likely tokens.
+
+    It stands aside if it would remove a newline or the end of the reply.
+    """
+
+    xtc_probability: Tensor
+    xtc_threshold: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        threshold = self.kernels.row_stats(logits).log_total + self.xtc_threshold.log()
+        top_choices = logits.clone()
+        self.keep_from(top_choices, threshold)
+        least = top_choices.nan_to_num_(neginf=math.inf).amin(-1)
+
+        line_ends = logits[:, self.context.resource(_line_end_ids)]
+        removes_line_end = (line_ends > least[:, None]).any(-1)
+        applies = (self._coins() < self.xtc_probability) & ~removes_line_end
+        self.keep_up_to(logits, torch.where(applies, least, math.inf))
+
+    def _coins(self) -> Tensor:
+        """Returns a uniform number in [0, 1) for each row."""
+        words = self.members.random_words(Purpose.XTC)[:, 0]
+        coins = (words % _COIN_SIDES) / _COIN_SIDES
+        return self.context.upload(coins.astype(np.float32))
 
 
-def xtc(rows: Rows) -> None:
-    """Exclude Top Choices, by p-e-w. It stands aside if it would remove a newline or the reply's end."""
-    threshold = (
-        rows.kernels.row_stats(rows.logits).log_total
-        + rows.settings["xtc_threshold"].log()
-    )
-    top_choices = rows.logits.clone()
-    _keep_from(replace(rows, logits=top_choices), threshold)
-    least = top_choices.nan_to_num_(neginf=math.inf).amin(-1)
-    spared = (rows.logits[:, rows.ends_line] > least[:, None]).any(-1)
-    ceiling = torch.where(
-        (rows.xtc_coins < rows.settings["xtc_probability"]) & ~spared, least, math.inf
-    )
-    rows.kernels.keep_between(rows.logits, torch.full_like(ceiling, -math.inf), ceiling)
+FILTERS: tuple[type[Stage], ...] = (TopNSigma, TopK, TopP, TopA, MinP, Typical, Xtc)
+"""The filters in their default order."""
 
 
-def _keep_from(rows: Rows, floor: Tensor) -> None:
-    rows.kernels.keep_between(rows.logits, floor, torch.full_like(floor, math.inf))
+def _special_flags(context: SamplerContext) -> Tensor:
+    flags = np.zeros(context.vocab_size, np.uint8)
+    flags[list(context.special_ids.special)] = 1
+    return context.upload(flags)
 
 
-def _dynamic_temperature(rows: Rows, when: str) -> None:
-    """By kalomaze: the nearer the entropy is to its maximum, the hotter."""
-    stats, settings = rows.kernels.row_stats(rows.logits, counts=True), rows.settings
-    share = (stats.entropy / stats.alive.clamp(min=2).log()).clamp(0, 1).nan_to_num()
-    dynamic = torch.lerp(
-        settings["dynatemp_min"],
-        settings["dynatemp_max"],
-        share ** settings["dynatemp_exponent"],
-    )
-    settings[f"{when}_temperature"] = torch.where(
-        settings[f"{when}_dynamic"] > 0, dynamic, settings[f"{when}_temperature"]
-    )
-
-
-def early_temperature(rows: Rows) -> None:
-    temperature = rows.settings["early_temperature"].clamp(min=_COLDEST)[:, None]
-    peak = torch.where(temperature == 1, 0.0, rows.logits.amax(-1, keepdim=True))
-    rows.logits.sub_(peak).div_(temperature)
-
-
-Stage = Callable[[Rows], None]
-
-_FILTERS: dict[str, Stage] = {
-    "top_n_sigma": top_n_sigma,
-    "top_k": top_k,
-    "top_p": top_p,
-    "top_a": top_a,
-    "min_p": min_p,
-    "typical_p": typical,
-    "xtc_probability": xtc,
-}
-
-# Each stage runs when the setting that it is listed under is not off in some row. The draw itself
-# applies the late temperature.
-STAGES: dict[str, Stage] = {
-    "counts_tokens": drop_negligible,
-    "early_dynamic": partial(_dynamic_temperature, when="early"),
-    "is_tempered_early": early_temperature,
-    **_FILTERS,
-    "late_dynamic": partial(_dynamic_temperature, when="late"),
-}
-
-_NUMERIC_FIELDS = [name for name, off in OFF.items() if isinstance(off, int | float)]
-
-
-def settings_of(params: SamplingParams) -> dict[str, float]:
-    """A row's numbers: each numeric field, and where its temperature applies."""
-    source = OFF if params.temperature == 0 else params.__dict__
-    settings = {name: float(source[name]) for name in _NUMERIC_FIELDS}
-    # With no filter between them the two places are the same, and the late one is free.
-    is_early = not params.temperature_last and any(
-        settings[name] != OFF[name] for name in _FILTERS
-    )
-    is_dynamic = bool(settings["dynamic_temperature"])
-    return settings | {
-        "early_temperature": params.temperature if is_early else 1.0,
-        "late_temperature": 1.0 if is_early else params.temperature,
-        "counts_tokens": is_dynamic or settings["top_n_sigma"] > 0,
-        "is_greedy": params.temperature == 0,
-        "early_dynamic": is_dynamic and is_early,
-        "late_dynamic": is_dynamic and not is_early,
-        "is_tempered_early": is_early and (is_dynamic or params.temperature != 1),
-    }
+def _line_end_ids(context: SamplerContext) -> Tensor:
+    special_ids = context.special_ids
+    return context.upload(np.array([special_ids.newline, *special_ids.end_of_sequence]))

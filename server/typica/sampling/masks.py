@@ -17,19 +17,24 @@ def token_set(tokens: Iterable[int] | Array) -> TokenSet:
     ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
     is_member = np.zeros(ids.max(initial=0) + 1, bool)
     is_member[ids] = True
-    return int.from_bytes(np.packbits(is_member, bitorder="little").tobytes(), "little")
+    bits = np.packbits(is_member, bitorder="little")
+    return int.from_bytes(bits.tobytes(), "little")
 
 
 def mask_without(banned: TokenSet, vocab_size: int) -> Array:
-    """The rest of the vocabulary, in the form that `keep_allowed` reads."""
-    allowed = ((1 << vocab_size) - 1) & ~banned
+    """Returns the rest of the vocabulary, in the form that `keep_allowed` reads."""
+    every_token = (1 << vocab_size) - 1
+    words = math.ceil(vocab_size / 32)
     return np.frombuffer(
-        allowed.to_bytes(4 * math.ceil(vocab_size / 32), "little"), np.int32
+        (every_token & ~banned).to_bytes(4 * words, "little"), np.int32
     )
 
 
 class Bans:
-    """What a request bans, as masks. All its choices share them. A mask is None where nothing is banned."""
+    """The masks of what a request allows, which all its choices share.
+
+    A mask is None where nothing is banned.
+    """
 
     def __init__(
         self,
@@ -48,9 +53,7 @@ class Bans:
             early |= token_set(end_of_sequence) | token_set(stop_ids)
         self.usual = self._mask(usual)
         self.before_min_tokens = self._mask(early)
-        self.at_the_end = self._mask(
-            always
-        )  # for a reply whose grammar allows nothing more
+        self.at_the_end = self._mask(always)  # when a grammar allows nothing more
 
     def _mask(self, banned: TokenSet) -> Array | None:
         return mask_without(banned, self.vocab_size) if banned else None

@@ -1,22 +1,25 @@
 """What the sampler knows of the model, and of each sequence."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from typica.kernels.transfer import Array
+from typica.sampling.logprobs import LogprobOptions
 from typica.sampling.masks import Bans, TokenSet, mask_without
 from typica.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)
 class SpecialIds:
+    """The tokens that some samplers treat apart."""
+
     end_of_sequence: frozenset[int]
-    special: frozenset[int]  # λ leaves these unscaled; they include the first
+    special: frozenset[int]  # λ leaves these unscaled; they include the end tokens
     newline: int
 
     @classmethod
@@ -28,12 +31,10 @@ class SpecialIds:
         newline: int,
     ) -> Self:
         """Leaves out the ids that the model has no logit for."""
-        ends = frozenset(
-            token for token in end_ids if token is not None and 0 <= token < vocab_size
-        )
-        return cls(
-            ends, ends | {token for token in special if token < vocab_size}, newline
-        )
+        named_ends = [token for token in end_ids if token is not None]
+        ends = frozenset(token for token in named_ends if 0 <= token < vocab_size)
+        others = {token for token in special if token < vocab_size}
+        return cls(ends, ends | others, newline)
 
 
 class Constraint(Protocol):
@@ -47,51 +48,88 @@ class Constraint(Protocol):
         """Starts work on the next token's mask, and tells whether it is ready."""
 
     def mask(self) -> Array:
-        """The tokens that may come next, in the form that `keep_allowed` reads. It waits if need be."""
+        """Returns the tokens that may come next, as `keep_allowed` reads them.
+
+        It waits for them if need be.
+        """
 
     def accept(self, token: int) -> None: ...
 
     def roll_back(self, tokens: int) -> None: ...
 
 
-class Additions(NamedTuple):
-    """Amounts to add to logits, listed sequence after sequence."""
+class StageState:
+    """What a stage remembers of one sequence. A subclass overrides what it needs."""
 
-    counts: Sequence[int] | Array  # how many of the tokens belong to each sequence
-    tokens: Array
-    amounts: Array  # float32
+    def accept(self, token: int) -> None:
+        """Is called when the reply has gained a token."""
+
+    def roll_back(self, tokens: int) -> None:
+        """Is called when the reply loses its last tokens, and must undo `accept`."""
+
+    def leave_batch(self) -> None:
+        """Is called when the sequence is no longer drawn for. It may come back."""
+
+
+_State = TypeVar("_State", bound=StageState)
 
 
 @dataclass(eq=False)
 class SamplingState:
+    """One sequence as the sampler sees it."""
+
     params: SamplingParams
-    tokens: "array[int]"  # the prompt, then the reply so far; the engine appends to it
+    tokens: "array[int]"
+    """The prompt and the reply so far. The engine's sequence owns and changes it."""
     prompt_length: int
-    stream: int  # of random numbers
+    stream: int
+    """It names the sequence's random numbers."""
     bans: Bans
-    newline: int = -1
     dry_breakers: frozenset[int] = frozenset()
     constraint: Constraint | None = None
-    vetoes: TokenSet = 0  # what banned phrases rule out for the next token
+    logprobs: LogprobOptions | None = None
+    vetoes: TokenSet = 0
+    """What banned phrases rule out for the next token."""
     retries: int = 0
+    """How often the reply has gone back. Each retry gets new random numbers."""
+    _stage_states: dict[type, Any] = field(default_factory=dict)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    def stage_state(self, kind: type[_State]) -> _State:
+        """Returns this sequence's state of that kind, which the first call makes."""
+        if kind not in self._stage_states:
+            self._stage_states[kind] = kind()
+        return self._stage_states[kind]
+
+    def accept(self, token: int) -> None:
+        if self.constraint is not None:
+            self.constraint.accept(token)
+        for state in self._stage_states.values():
+            state.accept(token)
+
+    def roll_back(self, tokens: int) -> None:
+        if self.constraint is not None:
+            self.constraint.roll_back(tokens)
+        for state in self._stage_states.values():
+            state.roll_back(tokens)
+
+    def leave_batch(self) -> None:
+        for state in self._stage_states.values():
+            state.leave_batch()
+
     @property
     def may_be_masked(self) -> bool:
-        return (
-            bool(self.constraint or self.params.banned_strings)
-            or self.bans.before_min_tokens is not None
-        )
+        has_bans = self.bans.before_min_tokens is not None
+        return has_bans or bool(self.constraint or self.params.banned_strings)
 
     def allowed(self) -> Array | None:
-        """The mask of the tokens that may be drawn next, or None if all may."""
+        """Returns the mask of the tokens that may be drawn next, or None if all may."""
         is_early = self.generated < self.params.min_tokens
-        mask = self._narrowed(
-            self.bans.before_min_tokens if is_early else self.bans.usual
-        )
+        unbanned = self.bans.before_min_tokens if is_early else self.bans.usual
+        mask = self._narrowed(unbanned)
         if self.constraint and mask is not None and not mask.any():
             return self._narrowed(self.bans.at_the_end)
         return mask

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from typica.errors import TypicaError
-from typica.load_errors import explained_failures, has_file
+from typica.load_errors import explained_failures, find_file
 from typica.logs import drop_handled_warnings
 from typica.text.tekken import fix_mistral_regex
 
@@ -39,7 +39,7 @@ def load_tokenizer(model: str, *, dummy: bool = False) -> PreTrainedTokenizerFas
 
 def _refuse_tekken_alone(model: str) -> None:
     """transformers would convert it into a tokenizer with no BOS, no EOS and no chat template."""
-    if not has_file(model, "tokenizer.json") and has_file(model, "tekken.json"):
+    if not find_file(model, "tokenizer.json") and find_file(model, "tekken.json"):
         raise TypicaError(
             f"{model} has its tokenizer only as tekken.json, which Typica cannot read: it needs the "
             "tokenizer.json and tokenizer_config.json of the model in transformers' format."

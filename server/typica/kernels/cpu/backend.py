@@ -1,7 +1,8 @@
-"""The CPU kernels: each primitive becomes a job, run at once or gathered into a program."""
+"""The CPU kernels. A primitive makes a job, which runs at once or joins a program."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from typica.kernels.cpu import program
 from typica.kernels.cpu.attention import AttentionJob, tasks_per_head
 from typica.kernels.cpu.buffers import Arena, Pool
+from typica.kernels.cpu.capture import Recording, recordable
 from typica.kernels.cpu.layers import (
     GELU_TANH,
     NO_ACTIVATION,
@@ -32,8 +34,10 @@ from typica.kernels.cpu.sampling import (
     StatsJob,
 )
 from typica.kernels.cpu.tile import PANEL_WIDTH
+from typica.kernels.interface import Kernels, Step
 from typica.kernels.operands import (
     BLOCK_SIZE,
+    Activation,
     Attention,
     Band,
     Batch,
@@ -43,15 +47,17 @@ from typica.kernels.operands import (
     Penalties,
     RowStats,
 )
-from typica.kernels.reference import Kernels, Step
+from typica.kernels.weight import Weight
 
 _ACTIVATIONS = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH}
-# Two floats a token for the band search, up to a vocabulary of 8 million. Untouched pages cost nothing.
-_SCRATCH_SIZE = 2**26
+_PAGE_BYTES = 4096
+# Each thread's scratch memory has two floats a token for the band search, up to a
+# vocabulary of 8 million. Pages that are never touched cost nothing.
+_SCRATCH_BYTES = 2**26
 
 
 class CpuKernels(Kernels):
-    """For float32 and bfloat16. With `quantize`, linear layers keep their weights in int8."""
+    """The primitives in Numba, for float32 and bfloat16."""
 
     name = "cpu"
     replays = "programs"
@@ -59,102 +65,94 @@ class CpuKernels(Kernels):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantize: bool = False
     ) -> None:
+        """With `quantize`, every linear layer but the head is rounded to int8."""
         super().__init__(device, dtype)
+        self.recording: Recording | None = None
         self._quantize = quantize
         self._threads = torch.get_num_threads()
-        self._arena, self._pool = Arena(), Pool()
-        self._scratch = torch.empty(self._threads * _SCRATCH_SIZE, dtype=torch.uint8)
-        self._captured: list[bytes] | None = None
+        self._arena = Arena()
+        self._pool = Pool()
+        self._scratch = torch.empty(self._threads * _SCRATCH_BYTES, dtype=torch.uint8)
 
     def capture(self, step: Step) -> Step:
-        entries: list[bytes] = []
-        self._captured = entries
+        recording = Recording()
+        self.recording = recording
         try:
-            step()
+            with recording:
+                step()
         finally:
-            self._captured = None
-        jobs = b"".join(entries)
-        return lambda: self._run(jobs, self._threads)
+            self.recording = None
+        return partial(self._run, b"".join(recording.entries), self._threads)
 
-    def pack(self, linear: Linear, *, is_head: bool = False) -> Linear:
+    def pack(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+        is_head: bool = False,
+    ) -> Linear:
+        linear = Linear(weight.dense(), bias, activation, gated)
         return pack_linear(linear, self._arena, self._quantize and not is_head)
 
-    def new_caches(self, attentions: Sequence[Attention], blocks: int) -> list[KVCache]:
-        """All layers of a block lie together, so its first use takes one new page and not dozens."""
-        widths = [
-            layer.kv_heads * BLOCK_SIZE * size
-            for layer in attentions
-            for size in (
-                layer.head_size,
-                math.ceil(layer.head_size / PANEL_WIDTH) * PANEL_WIDTH,
-            )
-        ]
-        # An odd number of small pages apart, a head's blocks spread over all sets of the processor's cache.
-        page = 4096 // self.dtype.itemsize
-        memory = self._arena.zeros(
-            (blocks, (math.ceil(sum(widths) / page) | 1) * page), self.dtype
-        )
-        parts = memory[:, : sum(widths)].split(widths, dim=1)
-        return list(map(KVCache, parts[::2], parts[1::2]))
+    def new_caches(
+        self, groups: Sequence[Sequence[Attention]], blocks: int
+    ) -> list[list[KVCache]]:
+        # All layers of a block lie together, so its first use takes one new large
+        # page and not dozens.
+        group_widths = [_cache_widths(group) for group in groups]
+        page = _PAGE_BYTES // self.dtype.itemsize
+        pages = math.ceil(max(map(sum, group_widths)) / page)
+        # An odd stride spreads a head's blocks over all sets of the processor's cache.
+        odd_pages = pages | 1
+        memory = self._arena.zeros((blocks, odd_pages * page), self.dtype)
+        caches = []
+        for widths in group_widths:
+            parts = memory[:, : sum(widths)].split(widths, dim=1)
+            caches.append(list(map(KVCache, parts[::2], parts[1::2])))
+        return caches
 
+    @recordable
     def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
         return self._look_up(table, ids, scale, torch.float32)
 
+    @recordable
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return self._look_up(x, rows, 1.0, x.dtype)
 
+    @recordable
     def norm(self, x: Tensor, norm: Norm, update: Tensor | None = None) -> Tensor:
         rows, width = x.shape
         out = self._pool.empty(rows, width, self.dtype)
-        job = NormJob(
-            _matrix(x), _matrix(update), _norm_weights(norm), _matrix(out), rows
-        )
+        weights = _norm_weights(norm)
+        job = NormJob(_matrix(x), _matrix(update), weights, _matrix(out), rows)
         self._submit(Operation.NORM, _row_tasks(rows), job)
         return out
 
+    @recordable
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         assert isinstance(linear, PackedLinear)
-        out = self._pool.empty(
-            x.shape[0],
-            linear.outputs,
-            self.dtype if linear.activation else torch.float32,
-        )
-        self.logits(x, linear, 0.0, out)
+        dtype = self.dtype if linear.activation else torch.float32
+        out = self._pool.empty(x.shape[0], linear.outputs, dtype)
+        self._multiply(x, linear, 0.0, out)
         return out
 
+    @recordable
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
         assert isinstance(head, PackedLinear)
-        panels = head.weight.shape[0]
-        starts, places, amounts = head.remainders or (None, None, None)
-        job = LinearJob(
-            x=_matrix(x),
-            panels=_address(head.weight),
-            panel_size=head.weight.nbytes // panels,
-            format=head.format,
-            remainder_starts=_address(starts),
-            remainder_places=_address(places),
-            remainder_amounts=_address(amounts),
-            scales=_address(head.scales),
-            bias=_address(head.bias),
-            activation=_ACTIVATIONS[head.activation],
-            gated=head.gated,
-            soft_cap=soft_cap,
-            out=_matrix(out),
-            rows=x.shape[0],
-        )
-        self._submit(Operation.LINEAR, panels, job)
+        self._multiply(x, head, soft_cap, out)
 
+    @recordable
     def attend(
         self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
     ) -> Tensor:
-        tokens, sequences = qkv.shape[0], batch.block_tables.shape[0]
-        group = attention.heads // attention.kv_heads
-        queries = self._pool.empty(
-            tokens * attention.heads, attention.head_size, self.dtype
-        )
-        out = self._pool.empty(
-            tokens, attention.heads * attention.head_size, self.dtype
-        )
+        tokens = qkv.shape[0]
+        sequences = batch.block_tables.shape[0]
+        heads = attention.heads
+        group = heads // attention.kv_heads
+        queries = self._pool.empty(tokens * heads, attention.head_size, self.dtype)
+        out = self._pool.empty(tokens, heads * attention.head_size, self.dtype)
         job = AttentionJob(
             qkv=_matrix(qkv),
             queries=_matrix(queries),
@@ -178,19 +176,15 @@ class CpuKernels(Kernels):
             key_norm=_norm_weights(attention.key_norm),
         )
         self._submit(Operation.WRITE_CACHE, _row_tasks(tokens), job)
-        self._submit(
-            Operation.ATTEND,
-            attention.kv_heads * tasks_per_head(tokens, sequences, group),
-            job,
-        )
+        tasks = attention.kv_heads * tasks_per_head(tokens, sequences, group)
+        self._submit(Operation.ATTEND, tasks, job)
         return out
 
     def row_stats(self, logits: Tensor, *, counts: bool = False) -> RowStats:
         rows = logits.shape[0]
         out = torch.empty(len(RowStats._fields), rows)
-        self._submit(
-            Operation.ROW_STATS, rows, StatsJob(_matrix(logits), _matrix(out), counts)
-        )
+        job = StatsJob(_matrix(logits), _matrix(out), counts)
+        self._submit(Operation.ROW_STATS, rows, job)
         return RowStats(*out.unbind())
 
     def penalise(self, logits: Tensor, penalties: Penalties) -> None:
@@ -198,29 +192,21 @@ class CpuKernels(Kernels):
         self._submit(Operation.PENALISE, len(penalties.rows), job)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
-        self._submit(
-            Operation.KEEP_ALLOWED,
-            logits.shape[0],
-            AllowedJob(_matrix(logits), _matrix(allowed)),
-        )
+        job = AllowedJob(_matrix(logits), _matrix(allowed))
+        self._submit(Operation.KEEP_ALLOWED, logits.shape[0], job)
 
     def keep_between(self, logits: Tensor, low: Tensor, high: Tensor) -> None:
         job = BetweenJob(_matrix(logits), _address(low), _address(high))
         self._submit(Operation.KEEP_BETWEEN, logits.shape[0], job)
 
     def keep_band(self, logits: Tensor, band: Band) -> None:
-        self._submit(
-            Operation.KEEP_BAND,
-            logits.shape[0],
-            BandJob(_matrix(logits), *map(_address, band)),
-        )
+        job = BandJob(_matrix(logits), *map(_address, band))
+        self._submit(Operation.KEEP_BAND, logits.shape[0], job)
 
     def draw(
         self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor
     ) -> None:
-        job = DrawJob(
-            _matrix(logits), _address(keys), _address(temperature), _address(out)
-        )
+        job = DrawJob(_matrix(logits), *map(_address, (keys, temperature, out)))
         self._submit(Operation.DRAW, logits.shape[0], job)
 
     def _look_up(
@@ -232,15 +218,48 @@ class CpuKernels(Kernels):
         self._submit(Operation.LOOKUP, _row_tasks(rows), job)
         return out
 
+    def _multiply(
+        self, x: Tensor, linear: PackedLinear, soft_cap: float, out: Tensor
+    ) -> None:
+        panels = linear.weight.shape[0]
+        starts, places, amounts = linear.remainders or (None, None, None)
+        job = LinearJob(
+            x=_matrix(x),
+            panels=_address(linear.weight),
+            panel_size=linear.weight.nbytes // panels,
+            format=linear.format,
+            remainder_starts=_address(starts),
+            remainder_places=_address(places),
+            remainder_amounts=_address(amounts),
+            scales=_address(linear.scales),
+            bias=_address(linear.bias),
+            activation=_ACTIVATIONS[linear.activation],
+            gated=linear.gated,
+            soft_cap=soft_cap,
+            out=_matrix(out),
+            rows=x.shape[0],
+        )
+        self._submit(Operation.LINEAR, panels, job)
+
     def _submit(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
         entry = program.encode(operation, tasks, job)
-        if self._captured is None:
+        if self.recording is None:
             self._run(entry, self._threads if tasks > 1 else 1)
         else:
-            self._captured.append(entry)
+            self.recording.entries.append(entry)
 
     def _run(self, jobs: bytes, threads: int) -> None:
-        program.run(jobs, threads, self._scratch.data_ptr(), _SCRATCH_SIZE)
+        program.run(jobs, threads, self._scratch.data_ptr(), _SCRATCH_BYTES)
+
+
+def _cache_widths(layers: Sequence[Attention]) -> list[int]:
+    """Returns how many numbers a block holds for each layer's keys, and its values."""
+    widths = []
+    for layer in layers:
+        vectors = layer.kv_heads * BLOCK_SIZE
+        whole_panels = math.ceil(layer.head_size / PANEL_WIDTH) * PANEL_WIDTH
+        widths += [vectors * layer.head_size, vectors * whole_panels]
+    return widths
 
 
 def _row_tasks(rows: int) -> int:
@@ -254,17 +273,12 @@ def _address(tensor: Tensor | None) -> int:
 def _matrix(tensor: Tensor | None) -> Matrix:
     if tensor is None:
         return Matrix(0, 0, 0, 4)
-    return Matrix(
-        tensor.data_ptr(),
-        tensor.shape[1],
-        tensor.stride(0) * tensor.itemsize,
-        tensor.itemsize,
-    )
+    item_size = tensor.itemsize
+    stride = tensor.stride(0) * item_size
+    return Matrix(tensor.data_ptr(), tensor.shape[1], stride, item_size)
 
 
 def _norm_weights(norm: Norm | None) -> NormWeights:
-    return (
-        NormWeights(0, 0, 0.0)
-        if norm is None
-        else NormWeights(_address(norm.weight), _address(norm.bias), norm.eps)
-    )
+    if norm is None:
+        return NormWeights(0, 0, 0.0)
+    return NormWeights(_address(norm.weight), _address(norm.bias), norm.eps)

@@ -1,14 +1,51 @@
-"""Lays a linear layer's weights out as the panels that `tile.py` multiplies by."""
+"""Lays a linear layer's weights out as the panels that `tile.py` multiplies by.
+
+A panel holds 32 outputs. `formats.py` describes the formats that it can have.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numba
+import numpy as np
+import torch
 from torch import Tensor
-from torch.nn import functional
 
+from typica.jit import cached_njit
 from typica.kernels.cpu.buffers import Arena
-from typica.kernels.cpu.formats import Format, Remainders, store_panels
+from typica.kernels.cpu.formats import Format
 from typica.kernels.cpu.tile import PANEL_WIDTH
 from typica.kernels.operands import Linear
+from typica.kernels.transfer import Array
+
+_PADDING = -1  # in place of an output, in a panel that the layer does not fill
+_HALF_PANEL = PANEL_WIDTH // 2
+_WORD_BYTES = 4
+
+# The bits of a bfloat16.
+_EXPONENT_BITS = 0x7F80
+_EXPONENT_OF_ONE = 0x3F80
+_COMPACT_RANGE = 15 << 7  # how far an exponent may lie below its output's largest
+_LEAST_COMPACT_BITS = _EXPONENT_OF_ONE - _COMPACT_RANGE
+_LEAST_COMPACT = 2.0**-15
+
+# Past this share of the weights, as in a pruned matrix, they cost more than is saved.
+_MOST_REMAINDERS = 0.005
+
+
+class Remainders(NamedTuple):
+    """Corrections for the few weights that are too small for the compact format."""
+
+    starts: Tensor  # [panels + 1], int32: where each panel's entries start
+    places: Tensor  # [entries, 2], int32: the output within the panel, and the input
+    amounts: Tensor  # [entries], float32: the weight less what is stored for it
+
+
+class _Panels(NamedTuple):
+    format: Format
+    bits: Tensor  # a row for each panel
+    scales: Tensor | None = None  # [panels, 32], float32: they multiply the outputs
+    remainders: Remainders | None = None
 
 
 @dataclass(frozen=True)
@@ -22,29 +59,181 @@ class PackedLinear(Linear):
 
 
 def pack_linear(linear: Linear, arena: Arena, quantize: bool) -> PackedLinear:
-    def by_panel(rows: Tensor) -> Tensor:
-        """`[outputs, width]` as `[panels, 32, width]`, each gate beside the output that it opens."""
-        parts = rows.unflatten(0, (2 if linear.gated else 1, -1))
-        share = PANEL_WIDTH // len(parts)
-        if padding := -parts.shape[1] % share:
-            parts = functional.pad(parts, (0, 0, 0, padding))
-        return parts.unflatten(1, (-1, share)).transpose(0, 1).flatten(1, 2)
-
-    stored = store_panels(by_panel(linear.weight).contiguous(), quantize)
-    panels = arena.zeros(stored.panels.shape, stored.panels.dtype).copy_(stored.panels)
-    bias = (
-        None
-        if linear.bias is None
-        else by_panel(linear.bias.float()[:, None])[..., 0].contiguous()
-    )
-    outputs = len(linear.weight) // (2 if linear.gated else 1)
+    """Copies a dense layer into the arena, in the smallest format that is allowed."""
+    weight = linear.weight
+    outputs = len(weight) // 2 if linear.gated else len(weight)
+    rows = _rows_of_panels(outputs, linear.gated)
+    if quantize:
+        panels = _int8_panels(weight, rows, arena)
+    else:
+        compact = _compact_panels(weight, rows, arena)
+        panels = compact or _plain_panels(weight, rows, arena)
     return PackedLinear(
-        panels,
-        bias,
-        linear.activation,
-        linear.gated,
-        outputs,
-        stored.format,
-        stored.scales,
-        stored.remainders,
+        weight=panels.bits,
+        bias=None if linear.bias is None else _gather(linear.bias.float(), rows),
+        activation=linear.activation,
+        gated=linear.gated,
+        outputs=outputs,
+        format=panels.format,
+        scales=panels.scales,
+        remainders=panels.remainders,
     )
+
+
+def _rows_of_panels(outputs: int, gated: bool) -> Array:
+    """Returns `[panels, 32]`: the row of the weight that each place in a panel holds.
+
+    A gated panel holds sixteen gates, and then the sixteen outputs that they open.
+    """
+    per_panel = _HALF_PANEL if gated else PANEL_WIDTH
+    padding = -outputs % per_panel
+    rows = np.pad(np.arange(outputs), (0, padding), constant_values=_PADDING)
+    rows = rows.reshape(-1, per_panel)
+    if not gated:
+        return rows
+    opened_rows = np.where(rows == _PADDING, _PADDING, rows + outputs)
+    return np.hstack([rows, opened_rows])
+
+
+def _gather(tensor: Tensor, rows: Array) -> Tensor:
+    """Returns `tensor[rows]`, with zeros for the padding."""
+    indices = torch.from_numpy(rows)
+    gathered = tensor[indices]
+    gathered[indices == _PADDING] = 0
+    return gathered
+
+
+def _store_by_step(weights: Tensor, per_step: int, arena: Arena) -> Tensor:
+    """Stores `[panels, 32, inputs]` as `[panels, steps, 32, per_step]`."""
+    unit = {1: torch.int8, 2: torch.int16, 4: torch.int32}[per_step * weights.itemsize]
+    by_step = weights.view(unit).transpose(1, 2)
+    return arena.zeros(by_step.shape, unit).copy_(by_step).flatten(1)
+
+
+def _plain_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels:
+    per_step = _WORD_BYTES // weight.itemsize
+    return _Panels(Format.PLAIN, _store_by_step(_gather(weight, rows), per_step, arena))
+
+
+def _int8_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels:
+    weights = _gather(weight, rows)
+    scales = weights.abs().amax(-1).float().clamp(min=1e-30) / 127
+    integers = (weights / scales[..., None]).round_().to(torch.int8)
+    per_step = _WORD_BYTES // weight.itemsize
+    return _Panels(Format.INT8, _store_by_step(integers, per_step, arena), scales)
+
+
+def _compact_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels | None:
+    """Returns None if the compact format cannot hold this weight to advantage."""
+    inputs = weight.shape[1]
+    if weight.dtype != torch.bfloat16 or inputs % 4:
+        return None
+    bits = weight.view(torch.uint16).numpy()
+    exponents, small_counts = _survey(bits, rows)
+    starts = np.concatenate([[0], small_counts.sum(1).cumsum()]).astype(np.int32)
+    if starts[-1] > _MOST_REMAINDERS * rows.size * inputs:
+        return None
+
+    words = arena.zeros((len(rows), inputs // 4, 3, _HALF_PANEL), torch.uint32)
+    places = np.empty((starts[-1], 2), np.int32)
+    _compact(bits, rows, exponents, small_counts, starts, words.numpy(), places)
+
+    scales = torch.from_numpy(exponents).view(torch.bfloat16).float()
+    panels = np.arange(len(rows)).repeat(np.diff(starts))
+    outputs, columns = places.T
+    small_weights = weight[rows[panels, outputs], columns].float()
+    remainders = Remainders(
+        starts=torch.from_numpy(starts),
+        places=torch.from_numpy(places),
+        amounts=small_weights / scales[panels, outputs] - _LEAST_COMPACT,
+    )
+    return _Panels(Format.COMPACT, words.flatten(1), scales, remainders)
+
+
+@numba.njit(inline="always")
+def _least_exponent(largest: int) -> np.uint16:
+    """A weight with a smaller exponent is too small to store. So is any subnormal."""
+    return np.uint16(np.maximum(np.int64(largest) - _COMPACT_RANGE, 1))
+
+
+@cached_njit(parallel=True, nogil=True)
+def _survey(bits: Array, rows: Array) -> tuple[Array, Array]:
+    """Returns each output's largest exponent, and how many weights are too small."""
+    exponents = np.zeros(rows.shape, np.uint16)
+    small_counts = np.zeros(rows.shape, np.int64)
+    for panel in numba.prange(len(rows)):
+        for output in range(PANEL_WIDTH):
+            if rows[panel, output] == _PADDING:
+                continue
+            weights = bits[rows[panel, output]]
+            largest = np.uint16(0)
+            for column in range(len(weights)):
+                largest = max(largest, np.uint16(weights[column] & _EXPONENT_BITS))
+            exponents[panel, output] = largest
+            if largest == 0:  # its scale is 0, so what is stored does not matter
+                continue
+            least = _least_exponent(largest)
+            count = 0
+            for column in range(len(weights)):
+                if np.uint16(weights[column] & _EXPONENT_BITS) < least:
+                    count += 1
+            small_counts[panel, output] = count
+    return exponents, small_counts
+
+
+@cached_njit(parallel=True, nogil=True)
+def _compact(
+    bits: Array,
+    rows: Array,
+    exponents: Array,
+    small_counts: Array,
+    starts: Array,
+    words: Array,
+    places: Array,
+) -> None:
+    """Fills `words` with the panels, and `places` with where the small weights are."""
+    inputs = bits.shape[1]
+    for panel in numba.prange(len(rows)):
+        scaled = np.zeros((PANEL_WIDTH, inputs), np.uint16)
+        entry = np.int64(starts[panel])
+        for output in range(PANEL_WIDTH):
+            largest = exponents[panel, output]
+            if largest == 0:
+                continue
+            weights = bits[rows[panel, output]]
+            least = _least_exponent(largest)
+            _scale_row(weights, largest, least, scaled[output])
+            if small_counts[panel, output] == 0:
+                continue
+            for column in range(inputs):
+                if (weights[column] & _EXPONENT_BITS) < least:
+                    places[entry, 0] = output
+                    places[entry, 1] = column
+                    entry += 1
+        _fold_into_carriers(scaled.view(np.uint32), words[panel])
+
+
+@numba.njit(inline="always")
+def _scale_row(weights: Array, largest: int, least: np.uint16, out: Array) -> None:
+    """Divides by the largest weight's power of two, by subtracting its exponent."""
+    shift = np.uint16(_EXPONENT_OF_ONE - np.int64(largest))
+    for column in range(len(weights)):
+        weight = weights[column]
+        is_small = np.uint16(weight & _EXPONENT_BITS) < least
+        out[column] = np.uint16(_LEAST_COMPACT_BITS if is_small else weight + shift)
+
+
+@numba.njit(inline="always")
+def _fold_into_carriers(pairs: Array, out: Array) -> None:
+    """Stores each four vectors of a panel as three. A word holds a pair of weights."""
+    own_bits = 0x87FF87FF
+    for read in range(len(out)):
+        for lane in range(_HALF_PANEL):
+            first = pairs[lane, 2 * read] & own_bits
+            second = pairs[lane + _HALF_PANEL, 2 * read] & own_bits
+            third = pairs[lane, 2 * read + 1] & own_bits
+            fourth = np.int64(pairs[lane + _HALF_PANEL, 2 * read + 1])
+            sign = (fourth & 0x80008000) >> 1
+            out[read, 0, lane] = first | (fourth & 0x000F000F) << 11
+            out[read, 1, lane] = second | (fourth & 0x00F000F0) << 7
+            out[read, 2, lane] = third | (fourth & 0x07000700) << 3 | sign

@@ -1,6 +1,7 @@
-"""The primitives on an NVIDIA GPU: cuBLAS for the layers' products, Triton for the rest."""
+"""The primitives on an NVIDIA GPU: cuBLAS for products, and Triton for the rest."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from typica.kernels.cuda.cache_write import place
 from typica.kernels.cuda.draw import draw
 from typica.kernels.cuda.graphs import GraphRecorder
 from typica.kernels.cuda.rows import keep_allowed, keep_between, penalise, row_stats
+from typica.kernels.interface import Kernels, Step
 from typica.kernels.operands import (
+    Activation,
     Attention,
     Band,
     Batch,
@@ -23,11 +26,15 @@ from typica.kernels.operands import (
     Penalties,
     RowStats,
 )
-from typica.kernels.reference import Kernels, Step
+from typica.kernels.reference import ReferenceKernels
+from typica.kernels.weight import Weight
 
 
 class CudaKernels(Kernels):
-    """With `TRITON_INTERPRET=1` these also run on CPU tensors, slowly and without graphs."""
+    """The CUDA kernels. They share the reference's layouts, so each can be replaced.
+
+    With `TRITON_INTERPRET=1` they also run on CPU tensors, slowly and without graphs.
+    """
 
     name = "cuda"
     replays = "graphs"
@@ -36,11 +43,12 @@ class CudaKernels(Kernels):
         self, device: torch.device, dtype: torch.dtype, max_sequences: int = 512
     ) -> None:
         super().__init__(device, dtype)
+        self._plain = ReferenceKernels(device, dtype)
         self._recorder = GraphRecorder(device) if device.type == "cuda" else None
         self._attention = PagedAttention(device, self.replay_size(max_sequences))
 
     def replay_size(self, tokens: int) -> int:
-        """1, 2, 4, then multiples of 8; above 128, eight sizes to each doubling."""
+        """Sizes are 1, 2, 4, multiples of 8 up to 128, then eight to each doubling."""
         power_of_two = 1 << (tokens - 1).bit_length()
         step = min(power_of_two, max(8, power_of_two // 16))
         return math.ceil(tokens / step) * step
@@ -48,19 +56,36 @@ class CudaKernels(Kernels):
     def capture(self, step: Step) -> Step:
         return step if self._recorder is None else self._recorder.capture(step)
 
+    def pack(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+        is_head: bool = False,
+    ) -> Linear:
+        return self._plain.pack(weight, bias, activation=activation, gated=gated)
+
+    def new_caches(
+        self, groups: Sequence[Sequence[Attention]], blocks: int
+    ) -> list[list[KVCache]]:
+        return self._plain.new_caches(groups, blocks)
+
     def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
         return layers.embed(table, ids, scale)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._plain.select(x, rows)
 
     def norm(self, x: Tensor, norm: Norm, update: Tensor | None = None) -> Tensor:
         return layers.add_and_norm(x, norm, update, self.dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         y = functional.linear(x, linear.weight, linear.bias)
-        return (
-            y
-            if linear.activation is None
-            else layers.activate(y, linear.activation, linear.gated)
-        )
+        if linear.activation is None:
+            return y
+        return layers.activate(y, linear.activation, linear.gated)
 
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
         layers.logits(x, head, soft_cap, out)

@@ -2,7 +2,7 @@
 
 import torch
 
-from typica.kernels.reference import Step
+from typica.kernels.interface import Step
 
 # No graph is ever destroyed. That would free the cuBLAS workspace of the stream that it was captured on,
 # which the other graphs still use (PyTorch's issue 193402).

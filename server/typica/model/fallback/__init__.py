@@ -1,0 +1,1 @@
+"""Runs a family that is not fused in its own modules from transformers."""

@@ -1,0 +1,33 @@
+"""Turns a checkpoint into a decoder: fused if its family is known, or else a fallback."""
+
+from typica.kernels.interface import Kernels
+from typica.load_errors import explained_failures
+from typica.model.builder import DecoderBuilder
+from typica.model.checkpoint import Checkpoint
+from typica.model.decoder import Decoder
+from typica.model.families import describe
+from typica.model.refusals import require_room
+from typica.model.tensor_sources import RandomTensors, StoredTensors, parameter_count
+
+
+def load_decoder(checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
+    """Calls no primitive, since they may not have been checked yet."""
+    description = describe(checkpoint.config)
+    if description is None:
+        return _load_fallback(checkpoint, kernels)
+
+    parameters = parameter_count(description, is_tied=checkpoint.may_be_tied)
+    require_room(checkpoint.name, parameters * kernels.dtype.itemsize, kernels.device)
+    source_type = RandomTensors if checkpoint.is_dummy else StoredTensors
+    with explained_failures(checkpoint.name):
+        source = source_type(checkpoint, description)
+        return DecoderBuilder(description, source, kernels, context).build()
+
+
+def _load_fallback(checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
+    # Importing transformers' models takes seconds, which a fused model is spared.
+    from typica.model.fallback.decoder import FallbackDecoder
+    from typica.model.fallback.loading import load_model
+
+    model = load_model(checkpoint, kernels.device, kernels.dtype)
+    return FallbackDecoder(model, kernels)
