@@ -17,18 +17,21 @@ from tokenizers import pre_tokenizers as splitters
 from typica import BPEDropout
 
 ENGLISH = """\
-The ferry left before anyone in the village was awake, and by the time the baker opened her shutters \
-it was only a mark on the water. She had meant to give the captain a letter for her brother. Now it \
-would have to wait another week, behind the jar where she kept the small change.
-Her brother had gone to the mainland eleven years earlier to study bridges, and had stayed to build \
-them. He wrote twice a year. His letters were mostly about the weather, the price of steel and the \
-stupidity of committees, but at the end there was always a question about the island, as though he \
-had only just remembered it. Was the school still open? Had anybody repaired the harbour wall?
-"You'll never get him back," the doctor said, counting out 35 pence for a loaf. "They don't come \
-back, once they have learned to sleep through the noise of traffic."
-She thought that he was probably right. All the same, she had written four pages, and on the last of \
-them she had described the new crack in the wall very carefully, with measurements, because she knew \
-of nothing else that might persuade an engineer to buy a ticket.
+The ferry left before anyone in the village was awake, and by the time the baker \
+opened her shutters it was only a mark on the water. She had meant to give the captain \
+a letter for her brother. Now it would have to wait another week, behind the jar where \
+she kept the small change.
+Her brother had gone to the mainland eleven years earlier to study bridges, and had \
+stayed to build them. He wrote twice a year. His letters were mostly about the \
+weather, the price of steel and the stupidity of committees, but at the end there was \
+always a question about the island, as though he had only just remembered it. Was the \
+school still open? Had anybody repaired the harbour wall?
+"You'll never get him back," the doctor said, counting out 35 pence for a loaf. "They \
+don't come back, once they have learned to sleep through the noise of traffic."
+She thought that he was probably right. All the same, she had written four pages, and \
+on the last of them she had described the new crack in the wall very carefully, with \
+measurements, because she knew of nothing else that might persuade an engineer to buy \
+a ticket.
 "Is it so bad, then?" he asked.
 "No. Not yet. But it's 4 metres long, and I can put my hand in it."
 "Ah," said the doctor. "Well, I hope he comes."
@@ -40,7 +43,8 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Enough of everything that patterns disagree on for the merges to show a misplaced word boundary.
+# This has enough of all that the patterns disagree on for the merges to show a
+# misplaced word boundary.
 _ODD_TEXT = "It's 12345 o'clock!\n\n  日本語 café ½ 'S 'ſ\t\t\r\n...\n    x  1 "
 
 
@@ -68,7 +72,8 @@ def with_model(tokenizer, new_pieces=(), **options):
 
 
 def byte_level(*steps, missing="", **options):
-    # Learning from unsplit text gives merges that only the pre-tokenizer keeps from crossing words.
+    # Learning from unsplit text gives merges that only the pre-tokenizer keeps from
+    # crossing words.
     alphabet = set(splitters.ByteLevel.alphabet()) - set(missing)
     tokenizer = train(
         splitters.ByteLevel(add_prefix_space=False, use_regex=False), alphabet=alphabet
@@ -135,7 +140,10 @@ KINDS = {
 
 @cache
 def build(kind):
-    """A tokenizer of this kind, with an added token and special tokens around the text, and its dropout."""
+    """Returns a tokenizer of this kind, and its dropout.
+
+    The tokenizer has an added token, and puts special tokens around the text.
+    """
     tokenizer = KINDS[kind]()
     tokenizer.add_tokens([ADDED_TOKEN])
     around = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]

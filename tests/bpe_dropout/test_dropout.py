@@ -20,9 +20,8 @@ from tests.bpe_dropout.dropout_fixtures import (
 )
 from typica import BPEDropout
 
-ALMOST_NEVER = (
-    1e-300  # above 0, so that the merge loop runs, and too small ever to drop a merge
-)
+# This is above 0, so that the merge loop runs, and too small ever to drop a merge.
+ALMOST_NEVER = 1e-300
 
 FRAGMENTS = [
     *ENGLISH.split()[:30],
@@ -86,11 +85,12 @@ def test_the_byte_level_shortcut_splits_all_short_texts_as_the_tokenizer_does(ki
         a + b + c for a in characters for b in characters for c in characters
     )
     _, dropout = build(kind)
-    assert dropout._byte_words.split(text)
+    assert dropout._byte_level_splitter.split(text)
     assert dropout.encode(text, 0.4, seed=0) == resegment(kind, text, 0.4, seed=0)
 
 
-# Where merges cross spaces, more text can change even the ordinary encoding of what came before.
+# Where merges cross spaces, more text can change even the ordinary encoding of what
+# came before.
 @pytest.mark.parametrize(
     "kind", [kind for kind in KINDS if kind != "metaspace_across_spaces"]
 )
@@ -163,7 +163,8 @@ def test_a_pickled_copy_repeats_a_seed_in_another_process_without_torch():
     _, dropout = build("metaspace")
     script = (
         "import pickle, sys, typica; assert 'numba' not in sys.modules;"
-        "dropout, text = pickle.load(sys.stdin.buffer); print(dropout.encode(text, 0.3, seed=7));"
+        "dropout, text = pickle.load(sys.stdin.buffer); "
+        "print(dropout.encode(text, 0.3, seed=7));"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     output = subprocess.check_output(

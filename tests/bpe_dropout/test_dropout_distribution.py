@@ -26,7 +26,7 @@ DRAWS = 8000
 
 
 def exact_distribution(word, merges, p):
-    """Each segmentation's probability, from every way of dropping the merges of every step."""
+    """Returns each segmentation's probability, by trying every way to drop merges."""
     offers = [
         (merges.index(pair), place)
         for place, pair in enumerate(pairwise(word))
@@ -91,17 +91,16 @@ def test_sorted_blocks_pick_the_merges_that_a_scan_picks(p):
     kept_sorted = scanned.copy()
     table = dropout._table
     merge_word(
-        table.slots, table.products, scanned, len(symbols), p, np.uint64(1), None
+        table.ranks, table.merged_tokens, scanned, len(symbols), p, np.uint64(1), None
     )
     merge_long_word(
-        table.slots, table.products, kept_sorted, len(symbols), p, np.uint64(1)
+        table.ranks, table.merged_tokens, kept_sorted, len(symbols), p, np.uint64(1)
     )
     assert (scanned[:, TOKEN] != symbols).any()
     assert (scanned == kept_sorted).all()
 
 
 @njit
-def merge_long_word(slots, products, rows, length, p, state):
-    merge_word(
-        slots, products, rows, length, p, state, new_blocks()
-    )  # Python cannot pass nested lists
+def merge_long_word(ranks, merged_tokens, rows, length, p, state):
+    # This is compiled because Python cannot pass nested lists to Numba.
+    merge_word(ranks, merged_tokens, rows, length, p, state, new_blocks())

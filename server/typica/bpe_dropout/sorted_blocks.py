@@ -1,47 +1,49 @@
-"""A sorted set of integers for compiled code, in which the n-th smallest is quick to find.
+"""A sorted set of integers for compiled code, in which the n-th is quick to find.
 
-It is a list of sorted blocks, so that a change moves one block's worth of keys and a search by
-position skips whole blocks. No block is empty.
+The set is a list of sorted blocks, none of them empty. A change therefore moves only
+the keys of one block, and a search by position skips whole blocks.
 """
 
 from typica.jit import cached_njit
 
 SortedBlocks = list[list[int]]
 
-ABSENT = 2**63 - 1  # stands for a key that is not there, and sorts after every real one
-_LARGEST_BLOCK = 256
+# This value stands for a key that is not there. It sorts after every real key.
+ABSENT = 2**63 - 1
+_MAX_BLOCK_LENGTH = 256
 
 
 @cached_njit(nogil=True)
 def new_blocks() -> SortedBlocks:
-    return [
-        [ABSENT]
-    ]  # with this key in it for good, every other key has a block to go to
+    """Returns a set that has no real keys."""
+    # ABSENT is never removed, so every other key has a block to go into.
+    return [[ABSENT]]
 
 
 @cached_njit(nogil=True)
 def add_key(blocks: SortedBlocks, key: int) -> None:
-    number, index = _locate(blocks, key)
-    block = blocks[number]
-    block.insert(index, key)
-    if len(block) > _LARGEST_BLOCK:
-        blocks.insert(
-            number + 1,
-            [block.pop(_LARGEST_BLOCK // 2) for _ in range(_LARGEST_BLOCK // 2 + 1)],
-        )
+    """Adds a key, and splits its block in two if the block has grown too long."""
+    block_index, key_index = _locate(blocks, key)
+    block = blocks[block_index]
+    block.insert(key_index, key)
+    if len(block) > _MAX_BLOCK_LENGTH:
+        half = _MAX_BLOCK_LENGTH // 2
+        blocks.insert(block_index + 1, block[half:])
+        del block[half:]
 
 
 @cached_njit(nogil=True)
 def remove_key(blocks: SortedBlocks, key: int) -> None:
-    number, index = _locate(blocks, key)
-    blocks[number].pop(index)
-    if len(blocks[number]) == 0:
-        blocks.pop(number)
+    """Removes a key, which must be in the set."""
+    block_index, key_index = _locate(blocks, key)
+    blocks[block_index].pop(key_index)
+    if len(blocks[block_index]) == 0:
+        blocks.pop(block_index)
 
 
 @cached_njit(nogil=True)
 def nth_key(blocks: SortedBlocks, n: int) -> int:
-    """The key that has `n` smaller ones, or `ABSENT`."""
+    """Returns the key that has `n` smaller ones, or `ABSENT` if there is none."""
     for block in blocks:
         if n < len(block):
             return block[n]
@@ -51,16 +53,27 @@ def nth_key(blocks: SortedBlocks, n: int) -> int:
 
 @cached_njit(nogil=True)
 def _locate(blocks: SortedBlocks, key: int) -> tuple[int, int]:
-    """The block and the index in it of the first key that is no smaller than `key`."""
-    number, high = 0, len(blocks) - 1
-    while number < high:
-        middle = (number + high) // 2
-        number, high = (
-            (middle + 1, high) if blocks[middle][-1] < key else (number, middle)
-        )
-    block = blocks[number]
-    index, high = 0, len(block) - 1
-    while index < high:
-        middle = (index + high) // 2
-        index, high = (middle + 1, high) if block[middle] < key else (index, middle)
-    return number, index
+    """Finds the first key not below `key`, and returns its block and its index there.
+
+    Both binary searches are written out because Numba cannot compile `bisect`.
+    """
+    low = 0
+    high = len(blocks) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if blocks[middle][-1] < key:
+            low = middle + 1
+        else:
+            high = middle
+    block_index = low
+
+    block = blocks[block_index]
+    low = 0
+    high = len(block) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if block[middle] < key:
+            low = middle + 1
+        else:
+            high = middle
+    return block_index, low
