@@ -12,7 +12,10 @@ from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer, load_tokenizer
 from typica.text.vocabulary import Vocabulary
 
-TRIMMING = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}{% endfor %}"
+TRIMMING = (
+    "{{ bos_token }}{% for m in messages %}"
+    "[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}{% endfor %}"
+)
 smol = cache(lambda: load_tokenizer(SMOL))
 
 
@@ -80,7 +83,10 @@ def test_typed_control_tokens_stay_text(messages, for_dropout):
 def test_a_turn_marker_that_is_not_called_special_is_guarded_in_every_string():
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<USER>"])
-    source = "{% for m in messages %}<USER>{{ m.name }}{{ m.content }}{% endfor %}{{ tools | tojson }}{{ note }}"
+    source = (
+        "{% for m in messages %}<USER>{{ m.name }}{{ m.content }}{% endfor %}"
+        "{{ tools | tojson }}{{ note }}"
+    )
     ids = (
         template_of(tokenizer, source)
         .encode(
@@ -145,7 +151,8 @@ def test_a_template_that_cannot_render_names_the_cause(source, variables, messag
         ),
         ("{{ messages[-1].content }}", "leaves out the text of system messages"),
         (
-            "{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}",
+            "{% for m in messages if m.role != 'assistant' %}"
+            "{{ m.content }}{% endfor %}",
             "of assistant messages",
         ),
         ("\n{% for m in messages %}{{ m.content }}", "not valid Jinja at line 2"),
@@ -158,7 +165,11 @@ def test_a_template_that_drops_messages_stops_start_up(source, message):
 
 def test_the_models_own_template_is_held_to_that_unless_it_is_replaced():
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}"
+        "{% for part in m.content %}{{ part.text }}{% endfor %}"
+        "{% endfor %}"
+    )
     with pytest.raises(
         TypicaError, match=r"The model's chat template leaves out .* --chat-template"
     ):

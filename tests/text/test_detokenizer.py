@@ -162,6 +162,5 @@ def test_a_long_near_match_costs_work_in_proportion_to_the_new_text(monkeypatch)
     reply = Detokenizer(rules)
     for _ in range(200):
         reply.push(None, b"-" * 16)
-    assert (
-        200 * 16 < len(looks) <= 200 * 16 * 3 * 2
-    )  # three searches, each a step on and one back
+    # There are three searches, and each takes a step on and one back.
+    assert 200 * 16 < len(looks) <= 200 * 16 * 3 * 2

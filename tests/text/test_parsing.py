@@ -10,7 +10,11 @@ from typica.text.parsing import TagParser, TemplateParser, Thinking
 from typica.text.tokenizer import byte_tokenizer
 
 THINK = Thinking("<think>", "</think>")
-CALL = '<tool_call>\n{"name": "f", "arguments": {"a": {"b": "}\\"</tool_call>"}}}\n</tool_call>'
+CALL = (
+    "<tool_call>\n"
+    '{"name": "f", "arguments": {"a": {"b": "}\\"</tool_call>"}}}\n'
+    "</tool_call>"
+)
 CALLED = [("call", "f"), ("arguments", '{"a": {"b": "}\\"</tool_call>"}}')]
 RESPONSE_TEMPLATE = {
     "start_anchor": "[model]",

@@ -110,11 +110,13 @@ def completion_prompt(tokenizer, text, override=None, add=True):
         ("{{ bos_token }}" + TURNS, "<bos>Hi"),
         ("<bos>" + TURNS, "<bos>Hi"),
         (
-            "{% for m in messages %}{{ bos_token if m.role == 'user' }}{{ m.content }}{% endfor %}",
+            "{% for m in messages %}{{ bos_token if m.role == 'user' }}"
+            "{{ m.content }}{% endfor %}",
             "<bos>Hi",
         ),
         (
-            "{% for m in messages %}{{ bos_token }}{{ m.content }}{{ eos_token }}{% endfor %}",
+            "{% for m in messages %}"
+            "{{ bos_token }}{{ m.content }}{{ eos_token }}{% endfor %}",
             "Hi",
         ),
         ("{# {{ bos_token }} #}" + TURNS, "Hi"),

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, BPE-dropout, chat templates and streaming decoding."""
+"""Converts between text and tokens: tokenizers, chat templates and streamed replies."""

@@ -1,79 +1,82 @@
-"""Renders a conversation with the model's template, and tokenizes it so that message text stays text."""
+"""Renders a conversation with the model's chat template, and tokenizes the result.
+
+Only the template may write control tokens. Those that a client types are escaped before
+rendering (see `control_tokens`), and end up as ordinary text.
+"""
 
 import inspect
-import itertools
 import re
 import secrets
-import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
 from typica.errors import RequestError, TypicaError, first_line
-from typica.text.message_spans import MARK, MessageMarker, Span
-from typica.text.prompts import Encoded, PromptEncoder, TooManyTokens
+from typica.text.control_tokens import ESCAPE_MARKER, ControlTokenEscaper, EscapeBudget
+from typica.text.message_spans import MessageLocator, Span, remove_delimiters
+from typica.text.prompts import Encoded, PromptEncoder
 
 Message = dict[str, Any]
 
-# Texts that pass through a template unharmed, and that no client can guess.
-_BREAK, _PROBE = (f"{secrets.randbits(96):032d}" for _ in range(2))
-_TRIAL_ROLES = [["user"], ["system", "user"], ["user", "assistant", "user"]]
-_THINKING_TAGS = {
-    "<think>",
-    "</think>",
-}  # templates look for these in what the model said earlier
-_WINDOW = (
-    2**16
-)  # characters that are searched at a time: a search holds the interpreter
+# We hand this text to a template, and look for it in the output, to learn what the
+# template shows. Digits pass through a template unharmed.
+_PROBE = f"{secrets.randbits(96):032d}"
+# The roles of the conversations with which a template is checked at start-up.
+_PROBE_CONVERSATIONS = [["user"], ["system", "user"], ["user", "assistant", "user"]]
+# Templates look for these tags in the model's earlier replies, so they stay unescaped
+# there.
+_THINKING_TAGS = {"<think>", "</think>"}
+_MAX_REASON_LENGTH = 500
 
 
 class ChatTemplate:
+    """Turns conversations into prompts with a model's Jinja chat template.
+
+    `source` is the template's text, which is empty if the model has none.
+    """
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerFast,
         encoder: PromptEncoder,
         override: str | None,
     ) -> None:
-        self._tokenizer, self._encoder, self._override = tokenizer, encoder, override
-        templates = (tokenizer.chat_template or "") if override is None else override
-        self.source: str = (
-            "".join(templates.values()) if isinstance(templates, dict) else templates
-        )
-        # Some models mark turns with added tokens that they do not call special.
-        controls = {
-            added.content
-            for added in tokenizer.added_tokens_decoder.values()
-            if added.special or (added.content.strip() and added.content in self.source)
-        }
-        self._controls = _Controls(controls)
-        self._controls_in_reply = _Controls(controls - _THINKING_TAGS)
-        self._separator = tokenizer.eos_token or min(controls, default="")
-        self._reserved = {
-            *inspect.signature(tokenizer.apply_chat_template).parameters,
-            "messages",
-            "self",
-            "conversations",
-        }
+        """`override` is the operator's template, which replaces the model's own."""
+        self._tokenizer = tokenizer
+        self._encoder = encoder
+        self._override = override
+        self.source = _template_source(tokenizer) if override is None else override
+
+        control_tokens = _control_tokens(tokenizer, self.source)
+        self._escaper = ControlTokenEscaper(control_tokens)
+        self._assistant_escaper = ControlTokenEscaper(control_tokens - _THINKING_TAGS)
+        # No merge crosses an added token, so one can keep two pieces of text apart.
+        self._separator = tokenizer.eos_token or min(control_tokens, default="")
+
+        # A client's variable with one of these names would reach transformers as an
+        # argument, and not the template as a variable.
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved_names = {*parameters, "messages", "self", "conversations"}
+
         if self.source or override is not None:
-            self._require_messages_shown()
+            self._check_template()
 
     @cached_property
     def shows_tools(self) -> bool:
+        """Says whether the template writes a request's tools into the prompt."""
         parameters = {
             "type": "object",
             "properties": {"x": {"type": "string", "description": "x"}},
         }
-        tool = {
-            "type": "function",
-            "function": {"name": _PROBE, "description": "x", "parameters": parameters},
-        }
-        return _PROBE in self._render(
-            [{"role": "user", "content": "x"}], [tool], {}, continues=False
-        )
+        function = {"name": _PROBE, "description": "x", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        messages = [{"role": "user", "content": "x"}]
+        return _PROBE in self._render(messages, tools=tools, variables={})
 
     def encode(
         self,
@@ -86,53 +89,51 @@ class ChatTemplate:
         prompts_reply: bool = True,
         for_dropout: bool = False,
     ) -> Encoded:
-        """A control token that a client typed is cut in two, so that the tokenizer cannot see it."""
-        if reserved := self._reserved.intersection(variables or ()):
-            raise RequestError(
-                f"chat_template_kwargs cannot set `{min(reserved)}`.",
-                "chat_template_kwargs",
-            )
-        allowance = _Allowance(limit)
-        messages = [self._disarm(message, allowance) for message in messages]
-        tools, variables = self._controls.broken([tools, variables or {}], allowance)
+        """Renders and tokenizes a conversation.
+
+        A conversation far over `limit` tokens is refused early. `variables` go to the
+        template. With `continues` the last message is left open for the model to go on
+        with. Otherwise `prompts_reply` says whether a new assistant turn is opened.
+        With `for_dropout` the tokens of the messages' own text get word ids.
+        """
+        variables = variables or {}
+        self._check_variable_names(variables)
+        budget = EscapeBudget(limit)
+        messages = [self._prepare_message(message, budget) for message in messages]
         render = partial(
             self._render,
-            tools=tools,
-            variables=variables or {},
-            continues=continues,
-            prompts_reply=prompts_reply,
+            tools=self._escaper.escape(tools, budget),
+            variables=self._escaper.escape(variables, budget),
+            continue_final_message=continues,
+            add_generation_prompt=prompts_reply and not continues,
         )
         rendered = render(messages)
 
-        # The cut is a real special token while the text is tokenized, and is dropped afterwards.
-        parts = rendered.split(_BREAK)
-        part_ends = itertools.accumulate(
-            len(part) + len(self._separator) for part in parts[:-1]
-        )
-        cuts = {end - len(self._separator) for end in part_ends}
-        encoding = self._encoder.encoding(
-            self._separator.join(parts), limit + len(cuts)
-        )
-        ids = encoding.ids
-        spans = self._message_spans(messages, render, rendered) if for_dropout else []
-        words: list[int | None] = [None] * len(ids)
-        for index in _tokens_within(encoding.offsets, spans) if spans else ():
-            words[index] = encoding.token_to_word(index)
-        if cuts:
-            separator, offsets = (
-                self._tokenizer.convert_tokens_to_ids(self._separator),
-                encoding.offsets,
-            )
-            kept = [
-                i
-                for i, token in enumerate(ids)
-                if token != separator or offsets[i][0] not in cuts
-            ]
-            ids, words = [ids[i] for i in kept], [words[i] for i in kept]
-        return Encoded(ids, words, "".join(parts))
+        # While the text is tokenized, a separator token stands at each escape marker.
+        pieces = rendered.split(ESCAPE_MARKER)
+        separator_offsets = self._separator_offsets(pieces)
+        separated_text = self._separator.join(pieces)
+        separated_limit = limit + len(separator_offsets)
+        encoding = self._encoder.encoding(separated_text, separated_limit)
 
-    def _require_messages_shown(self) -> None:
-        """A template may refuse a conversation, since the client is told. It may not leave a message out."""
+        ids = encoding.ids
+        words: list[int | None] = [None] * len(ids)
+        if for_dropout:
+            spans = self._message_spans(messages, render, rendered)
+            for index in _tokens_within(encoding.offsets, spans):
+                words[index] = encoding.token_to_word(index)
+
+        if separator_offsets:
+            kept = self._indices_without_separators(encoding, separator_offsets)
+            ids = [ids[index] for index in kept]
+            words = [words[index] for index in kept]
+        return Encoded(ids, words, text="".join(pieces))
+
+    def _check_template(self) -> None:
+        """Stops start-up if the template is empty, is invalid or leaves a message out.
+
+        A template may refuse a conversation, since the client is then told.
+        """
         if self._override is None:
             name = "The model's chat template"
             remedy = "start with --chat-template and a file that has a working one"
@@ -141,65 +142,56 @@ class ChatTemplate:
             remedy = "correct it, or leave the option out"
         if not self.source.strip():
             raise TypicaError(f"{name} is empty: {remedy}.")
-        for roles in _TRIAL_ROLES:
+
+        for roles in _PROBE_CONVERSATIONS:
             messages = [
                 {"role": role, "content": f"{_PROBE}{turn}"}
                 for turn, role in enumerate(roles)
             ]
             try:
-                rendered = self._render(messages, None, {}, continues=False)
-            except RequestError as error:
-                if isinstance(cause := error.__context__, TemplateSyntaxError):
-                    raise TypicaError(
-                        f"{name} is not valid Jinja at line {cause.lineno} ({first_line(cause)}): {remedy}."
-                    ) from None
+                rendered = self._apply_template(messages, add_generation_prompt=True)
+            except TemplateSyntaxError as error:
+                raise TypicaError(
+                    f"{name} is not valid Jinja at line {error.lineno} "
+                    f"({first_line(error)}): {remedy}."
+                ) from None
+            except Exception:
+                # The template refuses these roles, which it may.
                 continue
             for message in messages:
                 if message["content"] not in rendered:
+                    role = message["role"]
                     raise TypicaError(
-                        f"{name} leaves out the text of {message['role']} messages: {remedy}."
+                        f"{name} leaves out the text of {role} messages: {remedy}."
                     )
 
-    def _message_spans(
-        self,
-        messages: list[Message],
-        render: Callable[[list[Message]], str],
-        rendered: str,
-    ) -> list[Span]:
-        """Where the messages' own text stands in the prompt, as it is tokenized."""
-        marker = MessageMarker(_THINKING_TAGS)
-        marked = render(
-            [
-                message | {"content": marker.marked(message["content"])}
-                for message in messages
-            ]
-        )
-        spans = marker.spans(marked, rendered)
-        breaks = [match.start() for match in re.finditer(_BREAK, rendered)]
-        shrinkage = len(_BREAK) - len(self._separator)
+    def _check_variable_names(self, variables: dict[str, Any]) -> None:
+        reserved = self._reserved_names.intersection(variables)
+        if reserved:
+            raise RequestError(
+                f"chat_template_kwargs cannot set `{min(reserved)}`.",
+                "chat_template_kwargs",
+            )
 
-        def as_tokenized(position: int) -> int:
-            return position - shrinkage * bisect_left(breaks, position)
-
-        return [Span(as_tokenized(start), as_tokenized(end)) for start, end in spans]
-
-    def _disarm(self, message: Message, allowance: "_Allowance") -> Message:
+    def _prepare_message(self, message: Message, budget: EscapeBudget) -> Message:
+        """Returns an escaped copy of a message, with a role that the template knows."""
         role = message["role"]
-        controls = self._controls_in_reply if role == "assistant" else self._controls
-        message = controls.broken(message, allowance)
+        escaper = self._assistant_escaper if role == "assistant" else self._escaper
+        escaped = escaper.escape(message, budget)
         if role == "developer" and "developer" not in self.source:
-            message["role"] = "system"
-        return message
+            escaped["role"] = "system"
+        return escaped
 
     def _render(
         self,
         messages: list[Message],
-        tools: Any,
-        variables: dict[str, Any],
         *,
-        continues: bool,
-        prompts_reply: bool = True,
+        tools: list[dict[str, Any]] | None,
+        variables: dict[str, Any],
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> str:
+        """Renders a client's conversation, and reports any failure as the request's."""
         if not self.source:
             raise RequestError(
                 "This model has no chat template: use /v1/completions, "
@@ -207,90 +199,112 @@ class ChatTemplate:
                 "messages",
             )
         try:
-            rendered = self._tokenizer.apply_chat_template(
+            return self._apply_template(
                 messages,
                 tools=tools,
-                chat_template=self._override,
-                add_generation_prompt=prompts_reply and not continues,
-                continue_final_message=continues,
-                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 **variables,
             )
-        except Exception as error:  # a template is a program, and can raise anything
-            reason = MARK.sub("", str(error)).replace(_BREAK, "")[:500]
+        except Exception as error:
+            # A template is a program, and can raise anything. Its message may quote the
+            # conversation, and the client must not learn our markers from that.
+            reason = remove_delimiters(str(error)).replace(ESCAPE_MARKER, "")
+            reason = reason[:_MAX_REASON_LENGTH]
             raise RequestError(
                 f"The chat template refused the conversation: {reason}", "messages"
             ) from None
+
+    def _apply_template(self, messages: list[Message], **options: Any) -> str:
+        rendered = self._tokenizer.apply_chat_template(
+            messages, chat_template=self._override, tokenize=False, **options
+        )
         return str(rendered)
 
+    def _separator_offsets(self, pieces: list[str]) -> set[int]:
+        """Returns where each separator starts once the pieces are joined with it."""
+        offsets = set()
+        offset = 0
+        for piece in pieces[:-1]:
+            offset += len(piece)
+            offsets.add(offset)
+            offset += len(self._separator)
+        return offsets
 
-class _Allowance:
-    """Counts a conversation's breaks as they are made. Each follows a token, and is 32 characters long."""
+    def _indices_without_separators(
+        self, encoding: Encoding, separator_offsets: set[int]
+    ) -> list[int]:
+        """Returns the indices of all tokens but the separators that we put in.
 
-    def __init__(self, tokens: int) -> None:
-        self._tokens, self._breaks = tokens, 0
+        The template may write the same token, so only its offset tells the two apart.
+        """
+        separator_id = self._tokenizer.convert_tokens_to_ids(self._separator)
+        offsets = encoding.offsets
+        kept = []
+        for index, token in enumerate(encoding.ids):
+            start, _ = offsets[index]
+            is_separator = token == separator_id and start in separator_offsets
+            if not is_separator:
+                kept.append(index)
+        return kept
 
-    def spend(self) -> None:
-        self._breaks += 1
-        if self._breaks > self._tokens:
-            raise TooManyTokens(self._tokens, is_exact=False)
+    def _message_spans(
+        self,
+        messages: list[Message],
+        render: Callable[[list[Message]], str],
+        rendered: str,
+    ) -> list[Span]:
+        """Returns where the messages' own text stands in the text that is tokenized."""
+        locator = MessageLocator(_THINKING_TAGS)
+        delimited_messages = []
+        for message in messages:
+            content = locator.add_delimiters(message["content"])
+            delimited_messages.append(message | {"content": content})
+        spans = locator.find_spans(render(delimited_messages), rendered)
 
+        # In the text that is tokenized, a separator has replaced each escape marker.
+        markers = re.finditer(ESCAPE_MARKER, rendered)
+        marker_offsets = [marker.start() for marker in markers]
+        shift_per_marker = len(ESCAPE_MARKER) - len(self._separator)
 
-class _Controls:
-    def __init__(self, tokens: set[str]) -> None:
-        branches = _by_first_character(token for token in tokens if len(token) > 1)
-        self._first_character = re.compile(
-            "|".join(f"{first}(?={_any_of(rests)})" for first, rests in branches)
-            or "(?!)"
-        )
-        self._longest = max(map(len, tokens), default=0)
+        def shifted(offset: int) -> int:
+            markers_before = bisect_left(marker_offsets, offset)
+            return offset - markers_before * shift_per_marker
 
-    def broken(self, value: Any, allowance: _Allowance) -> Any:
-        """With a break after the first character of each control token, where they overlap too."""
-        if isinstance(value, dict):
-            return {
-                self.broken(key, allowance): self.broken(item, allowance)
-                for key, item in value.items()
-            }
-        if isinstance(value, list):
-            return [self.broken(item, allowance) for item in value]
-        if not isinstance(value, str) or (
-            len(value) <= _WINDOW and not self._first_character.search(value)
-        ):
-            return value
-        cuts = [0]
-        for start in range(0, len(value), _WINDOW):
-            for match in self._first_character.finditer(
-                value, start, start + _WINDOW + self._longest
-            ):
-                if match.start() < start + _WINDOW:  # the rest are the next window's
-                    allowance.spend()
-                    cuts.append(match.end())
-        return _BREAK.join(
-            value[start:end] for start, end in itertools.pairwise([*cuts, len(value)])
-        )
-
-
-def _any_of(words: list[str]) -> str:
-    """A pattern that reads a shared beginning once: some models have hundreds of look-alike tokens."""
-    if "" in words:
-        return ""
-    branches = [first + _any_of(rests) for first, rests in _by_first_character(words)]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+        return [Span(shifted(span.start), shifted(span.end)) for span in spans]
 
 
-def _by_first_character(words: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each first character as a pattern, with what follows it."""
-    for first, group in itertools.groupby(sorted(words), lambda word: word[0]):
-        yield re.escape(first), [word[1:] for word in group]
+def _template_source(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Returns the text of a model's template, or of all its named templates joined."""
+    template = tokenizer.chat_template or ""
+    if isinstance(template, dict):
+        return "".join(template.values())
+    return template
+
+
+def _control_tokens(tokenizer: PreTrainedTokenizerFast, source: str) -> set[str]:
+    """Returns the special tokens, and the other added tokens that a template names.
+
+    Some models mark turns with added tokens that they do not call special. We look for
+    those in the template's source, since no probe could reach each of its branches.
+    """
+    tokens = set()
+    for added in tokenizer.added_tokens_decoder.values():
+        is_blank = not added.content.strip()
+        is_in_template = not is_blank and added.content in source
+        if added.special or is_in_template:
+            tokens.add(added.content)
+    return tokens
 
 
 def _tokens_within(offsets: list[tuple[int, int]], spans: list[Span]) -> Iterator[int]:
-    """The tokens that end inside a span. Both lists are in order."""
-    remaining = iter(spans)
-    start, end = next(remaining)
+    """Yields the index of each token that ends in a span. Both lists are in order."""
+    remaining_spans = iter(spans)
+    span = next(remaining_spans, None)
     for index, (_, token_end) in enumerate(offsets):
-        while token_end > end:
-            start, end = next(remaining, (sys.maxsize, sys.maxsize))
-        if token_end > start:
+        while span is not None and token_end > span.end:
+            span = next(remaining_spans, None)
+        if span is None:
+            return
+        if token_end > span.start:
             yield index

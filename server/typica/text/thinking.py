@@ -1,4 +1,4 @@
-"""Tells where a reply's thinking ends and its content starts, while the reply is still growing."""
+"""Tells where thinking ends and content starts, in a reply that is still growing."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,11 @@ from typica.text.parsing import Thinking
 
 
 class Phase(NamedTuple):
-    """A place in the reply. It never changes, so an earlier one can be gone back to."""
+    """Says how far a reply has come. It is immutable, so a reply can rewind to it.
+
+    At the "start" it is not yet known whether the reply opens with thinking. The "gap"
+    is the whitespace after the closing tag, which is neither thinking nor content.
+    """
 
     name: Literal["start", "thinking", "gap", "content"]
     pending: str = ""  # text that may yet turn out to be a tag
@@ -16,28 +20,34 @@ CONTENT = Phase("content")
 
 
 def first_phase(thinking: Thinking | None) -> Phase:
+    """Returns the phase of a reply that has no text yet."""
     if thinking is None:
         return CONTENT
     return Phase("thinking" if thinking.has_begun else "start")
 
 
 def next_phase(phase: Phase, text: str, thinking: Thinking) -> tuple[Phase, str]:
-    """Also returns what has now turned out to be content, which is an ending of the reply."""
+    """Returns the phase after more text, and the text that has proved to be content.
+
+    That content is a suffix of the reply, and may begin before `text` does.
+    """
     name = phase.name
     text = phase.pending + text
+    # One text can pass through several phases, so each case falls through to the next.
     if name == "start":
-        opening = text.lstrip()
-        if opening.startswith(thinking.open):
+        stripped = text.lstrip()
+        if stripped.startswith(thinking.open):
             name = "thinking"
-            text = opening.removeprefix(thinking.open)
-        elif thinking.open.startswith(opening):
-            return Phase("start", text), ""
+            text = stripped.removeprefix(thinking.open)
+        elif thinking.open.startswith(stripped):
+            return Phase("start", pending=text), ""
     if name == "thinking":
         if thinking.close not in text:
-            return Phase("thinking", text[-len(thinking.close) :]), ""
+            possible_tag = text[-len(thinking.close) :]
+            return Phase("thinking", pending=possible_tag), ""
         name = "gap"
-        text = text.partition(thinking.close)[2]
-    if name == "gap":  # the whitespace after the closing tag belongs to neither
+        _, _, text = text.partition(thinking.close)
+    if name == "gap":
         text = text.lstrip()
         if not text:
             return Phase("gap"), ""

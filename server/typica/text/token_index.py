@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 from typica.sampling.masks import TokenSet, token_set
 from typica.text.vocabulary import Vocabulary
 
-_BEFORE_EACH = "\ud800"  # half a character, which no token and no request can hold
+# This lone surrogate marks where a token starts. No token and no request can hold it.
+_TOKEN_START = "\ud800"
 
 
 class TokenIndex:
-    """Special tokens are left out, since they may add no text."""
+    """Searches the case-folded texts of all tokens, to ban those that spell a phrase.
+
+    Special tokens are left out, since they may add no text.
+    """
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         self._vocabulary = vocabulary
@@ -21,20 +25,28 @@ class TokenIndex:
         self.containing = lru_cache(256)(self._containing)
 
     def starting_with(self, folded: str) -> TokenSet:
-        return self.containing(_BEFORE_EACH + folded)
+        """Returns the tokens that start with a case-folded text."""
+        return self.containing(_TOKEN_START + folded)
 
     def _containing(self, folded: str) -> TokenSet:
-        text, starts = self._all_tokens
-        offsets = [match.start() for match in re.finditer(re.escape(folded), text)]
-        return token_set(np.searchsorted(starts, offsets, side="right") - 1)
+        """Returns the tokens that contain a case-folded text."""
+        joined_text, token_starts = self._joined_tokens
+        matches = re.finditer(re.escape(folded), joined_text)
+        match_starts = [match.start() for match in matches]
+        # A match lies in the last token that starts at or before it.
+        tokens = np.searchsorted(token_starts, match_starts, side="right") - 1
+        return token_set(tokens)
 
     @cached_property
-    def _all_tokens(self) -> tuple[str, NDArray[np.int64]]:
-        """Their texts end to end, and where each starts."""
-        texts = [_BEFORE_EACH + self._folded(token) for token in range(self.vocab_size)]
-        return "".join(texts), np.cumsum([0, *map(len, texts)])
+    def _joined_tokens(self) -> tuple[str, NDArray[np.int64]]:
+        """Returns the texts of all tokens end to end, and where each one starts."""
+        tokens = range(self.vocab_size)
+        texts = [_TOKEN_START + self._folded_text(token) for token in tokens]
+        lengths = [len(text) for text in texts]
+        return "".join(texts), np.cumsum([0, *lengths])
 
-    def _folded(self, token: int) -> str:
+    def _folded_text(self, token: int) -> str:
         if token in self._vocabulary.special_ids:
             return ""
-        return self._vocabulary.bytes_of(token).decode(errors="replace").casefold()
+        data = self._vocabulary.bytes_of(token)
+        return data.decode(errors="replace").casefold()

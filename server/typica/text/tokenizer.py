@@ -12,24 +12,19 @@ from typica.text.tekken import fix_mistral_regex
 
 
 def load_tokenizer(model: str, *, dummy: bool = False) -> PreTrainedTokenizerFast:
-    """With `dummy`, a folder that holds a config alone gets a token for each byte."""
-    if dummy and Path(model).is_dir() and not any(Path(model).glob("tokenizer*")):
+    """Loads the tokenizer of a folder or a hub model, and repairs its known faults.
+
+    With `dummy`, a folder that has no tokenizer files gets `byte_tokenizer()`.
+    """
+    if dummy and _is_folder_without_tokenizer(Path(model)):
         return byte_tokenizer()
     drop_handled_warnings()
     with explained_failures(model):
         _refuse_tekken_alone(model)
-        # Where mistral-common is installed, transformers would prefer its tokenizer, which has no backend.
-        tokenizer = AutoTokenizer.from_pretrained(
-            model, trust_remote_code=False, mistral_format=False
-        )
-        # Given no files, transformers makes up a tokenizer that has nothing but its special tokens.
-        if not isinstance(tokenizer, PreTrainedTokenizerFast) or len(tokenizer) <= len(
-            tokenizer.all_special_ids
-        ):
-            raise TypicaError(
-                f"{model} has no tokenizer that Typica can use: it needs a tokenizer.json."
-            )
+        tokenizer = _load_fast_tokenizer(model)
         if _loses_spaces(tokenizer):
+            # Some versions of transformers obey a wrong `tokenizer_class`. The generic
+            # class follows the rules in tokenizer.json.
             tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     fix_mistral_regex(tokenizer)
     tokenizer.backend_tokenizer.no_truncation()
@@ -37,31 +32,53 @@ def load_tokenizer(model: str, *, dummy: bool = False) -> PreTrainedTokenizerFas
     return tokenizer
 
 
-def _refuse_tekken_alone(model: str) -> None:
-    """transformers would convert it into a tokenizer with no BOS, no EOS and no chat template."""
-    if not find_file(model, "tokenizer.json") and find_file(model, "tekken.json"):
-        raise TypicaError(
-            f"{model} has its tokenizer only as tekken.json, which Typica cannot read: it needs the "
-            "tokenizer.json and tokenizer_config.json of the model in transformers' format."
-        )
-
-
-def _loses_spaces(tokenizer: PreTrainedTokenizerFast) -> bool:
-    """Some versions of transformers obey a wrong `tokenizer_class`, and not the rules in tokenizer.json."""
-    backend = tokenizer.backend_tokenizer
-    return (
-        " "
-        not in backend.decode(
-            backend.encode("a b", add_special_tokens=False).ids
-        ).strip()
-    )
-
-
 def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """Builds a tokenizer that has a token for each byte, an EOS token and no merges."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(
-        models.BPE({symbol: token for token, symbol in enumerate(symbols)}, [])
-    )
+    vocab = {symbol: token for token, symbol in enumerate(symbols)}
+    backend = Tokenizer(models.BPE(vocab, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
+
+
+def _is_folder_without_tokenizer(path: Path) -> bool:
+    return path.is_dir() and not any(path.glob("tokenizer*"))
+
+
+def _refuse_tekken_alone(model: str) -> None:
+    """Refuses a checkpoint that has its tokenizer only in Mistral's own format.
+
+    transformers would convert it into one with no BOS, no EOS and no chat template.
+    """
+    if not find_file(model, "tokenizer.json") and find_file(model, "tekken.json"):
+        raise TypicaError(
+            f"{model} has its tokenizer only as tekken.json, which Typica cannot read: "
+            "it needs the tokenizer.json and tokenizer_config.json of the model in "
+            "transformers' format."
+        )
+
+
+def _load_fast_tokenizer(model: str) -> PreTrainedTokenizerFast:
+    """Loads a tokenizer that is built on the `tokenizers` library, or raises."""
+    # Where mistral-common is installed, transformers would prefer that library's
+    # tokenizer, which has no such backend.
+    tokenizer = AutoTokenizer.from_pretrained(
+        model, trust_remote_code=False, mistral_format=False
+    )
+    if isinstance(tokenizer, PreTrainedTokenizerFast):
+        # Given no files, transformers makes up a tokenizer of special tokens alone.
+        has_ordinary_tokens = len(tokenizer) > len(tokenizer.all_special_ids)
+        if has_ordinary_tokens:
+            return tokenizer
+    raise TypicaError(
+        f"{model} has no tokenizer that Typica can use: it needs a tokenizer.json."
+    )
+
+
+def _loses_spaces(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Says whether the space between two words is gone after encoding and decoding."""
+    backend = tokenizer.backend_tokenizer
+    ids = backend.encode("a b", add_special_tokens=False).ids
+    decoded = backend.decode(ids)
+    return " " not in decoded.strip()

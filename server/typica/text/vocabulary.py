@@ -1,4 +1,4 @@
-"""The bytes of each token."""
+"""Looks up the bytes and the text that each token stands for."""
 
 import codecs
 import re
@@ -8,93 +8,126 @@ from functools import cache, lru_cache
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells each byte as a printable character, its symbol.
+_BYTE_BY_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+# SentencePiece vocabularies have a token of this form for each byte.
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x(?P<hex>[0-9A-F]{2})>")
+# Tokenizers treat the start of a text specially, so we put this before what we look up.
+_LEADING_TEXT = "a"
 
 
 def decode_whole_characters(data: bytes) -> tuple[str, bytes]:
-    """The text, and the bytes at the end that may yet become a character."""
-    text, used = codecs.utf_8_decode(data, "replace", False)
-    return text, data[used:]
+    """Decodes UTF-8, and also returns the last bytes if they may start a character."""
+    text, used_length = codecs.utf_8_decode(data, "replace", False)
+    return text, data[used_length:]
 
 
-def _spelt_in_bytes(data: bytes) -> str:
+def _escaped_bytes(data: bytes) -> str:
+    r"""Writes bytes as OpenAI's API does, for example `bytes:\xe4\xb8`."""
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 class Vocabulary:
+    """Converts single tokens to bytes and text, whatever the kind of tokenizer.
+
+    A token's *piece* is its spelling in the vocabulary, such as "Ġthe" or "▁the" for
+    " the". `bytes_of`, `text_of` and `last_token_of` are cached forms of the methods
+    that have those names with an underscore.
+    """
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._backend = tokenizer.backend_tokenizer
-        self._added = self._backend.get_added_tokens_decoder()
+        self._added_tokens = self._backend.get_added_tokens_decoder()
         self._is_byte_level = "ByteLevel" in str(self._backend.decoder)
-        self.added_ids = {added.content: token for token, added in self._added.items()}
-        self.special_ids = frozenset(
-            {
-                *tokenizer.all_special_ids,
-                *(token for token, added in self._added.items() if added.special),
-            }
-        )
+
+        self.added_ids: dict[str, int] = {}
+        special_ids = set(tokenizer.all_special_ids)
+        for token, added in self._added_tokens.items():
+            self.added_ids[added.content] = token
+            if added.special:
+                special_ids.add(token)
+        self.special_ids = frozenset(special_ids)
+
         self.bytes_of = cache(self._bytes_of)
-        self.text_of = cache(
-            self._text_of
-        )  # so that a reply's many alternatives share their strings
+        # With this cache, the many top logprobs of a reply also share their strings.
+        self.text_of = cache(self._text_of)
         self.last_token_of = lru_cache(4096)(self._last_token_of)
 
     def _bytes_of(self, token: int) -> bytes:
-        """As the token reads within a text, leading space included. Ids past the tokenizer's are empty."""
+        """Returns a token's bytes as they read within a text, leading space included.
+
+        A model may have more ids than its tokenizer, and those have no bytes.
+        """
         piece = self._backend.id_to_token(token) or ""
         if self._is_byte_level:
-            return (
-                piece.encode()
-                if token in self._added
-                else bytes(_BYTE_OF[character] for character in piece)
-            )
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        if self._backend.decoder is None:
+            if token in self._added_tokens:
+                return piece.encode()
+            return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in piece)
+
+        byte_fallback = _BYTE_FALLBACK_TOKEN.fullmatch(piece)
+        if byte_fallback:
+            return bytes.fromhex(byte_fallback["hex"])
+        decoder = self._backend.decoder
+        if decoder is None:
             return piece.encode()
-        return self._backend.decoder.decode(["a", piece])[
-            1:
-        ].encode()  # decoders trim the start of a text
+        # A decoder would trim the space of a piece that came first.
+        text = decoder.decode([_LEADING_TEXT, piece])
+        return text[len(_LEADING_TEXT) :].encode()
 
     def _text_of(self, token: int) -> str:
-        """A token alone. Part of a character is spelt as in OpenAI's API."""
+        """Returns a token's text, or its escaped bytes if they are not valid UTF-8."""
         data = self.bytes_of(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
-            return _spelt_in_bytes(data)
+            return _escaped_bytes(data)
 
     def other_name_of(self, token: int, taken: Container[str]) -> str:
-        """Tells a token from one with the same text, such as SentencePiece's byte `<0x41>` and piece `A`."""
+        """Returns a name for a token whose text is `taken` by another token.
+
+        For example, SentencePiece's byte `<0x41>` and its piece `A` have the same text.
+        """
         data = self.bytes_of(token)
-        name = _spelt_in_bytes(data)
-        return name if data and name not in taken else f"token_id:{token}"
+        name = _escaped_bytes(data)
+        if data and name not in taken:
+            return name
+        return f"token_id:{token}"
 
     def texts_of(self, tokens: Iterable[int]) -> list[str]:
-        """What each token adds to the text. A character belongs to the token that completes it."""
-        texts, unfinished = [], b""
+        """Returns the text that each token of a sequence adds.
+
+        A character that spans several tokens belongs to the one that completes it.
+        """
+        texts = []
+        unfinished = b""
         for token in tokens:
-            text, unfinished = decode_whole_characters(
-                unfinished + self.bytes_of(token)
-            )
+            data = unfinished + self.bytes_of(token)
+            text, unfinished = decode_whole_characters(data)
             texts.append(text)
         return texts
 
     def offsets_in(self, text: str, tokens: Sequence[int]) -> list[int]:
-        """Where each of the tokens of `text` starts in it. What the tokenizer added takes no room."""
-        offsets, offset = [], 0
-        for token, piece in zip(tokens, self.texts_of(tokens), strict=True):
+        """Returns where each of the tokens of `text` starts in it.
+
+        What the tokenizer added, such as BOS or a leading space, takes no room.
+        """
+        offsets = []
+        offset = 0
+        for token, token_text in zip(tokens, self.texts_of(tokens), strict=True):
             offsets.append(offset)
-            if text.startswith(piece, offset):
-                offset += len(piece)
+            if text.startswith(token_text, offset):
+                offset += len(token_text)
             elif token not in self.special_ids:
-                offset = min(len(text), offset + len(piece.removeprefix(" ")))
+                # The tokenizer put a space before this token, or normalized its text.
+                length = len(token_text.removeprefix(" "))
+                offset = min(len(text), offset + length)
         return offsets
 
     def _last_token_of(self, text: str) -> int:
-        """The token that ends `text` in running prose."""
-        return self._backend.encode(f"a{text}", add_special_tokens=False).ids[-1]
+        """Returns the last token of `text` when it stands in running prose."""
+        encoding = self._backend.encode(_LEADING_TEXT + text, add_special_tokens=False)
+        return encoding.ids[-1]
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Decodes tokens as the tokenizer does, with the special tokens kept."""
         return self._backend.decode(list(tokens), skip_special_tokens=False)
