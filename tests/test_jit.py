@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def start(cache, amount=2):
-    """Runs both functions as a new process would, and counts those that came from the cache."""
+    """Runs both functions as a new process would, and counts the cache hits."""
     functions = runpy.run_path(
         str(cache.parent / "functions.py"), run_name=jit.__name__ + "_sample"
     )

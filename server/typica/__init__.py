@@ -10,7 +10,7 @@ __all__ = ["BPEDropout"]
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that `import typica` does not wait for Numba.
+    """Imports `BPEDropout` on first use, so that `import typica` loads no Numba."""
     if name == "BPEDropout":
         from typica.bpe_dropout.encoder import BPEDropout
 

@@ -1,4 +1,6 @@
-"""Errors that are the user's to fix. Their messages are shown as they are, with no traceback."""
+"""Errors that are the user's to fix. Their messages are shown with no traceback."""
+
+_MAX_LINE_LENGTH = 300
 
 
 class TypicaError(Exception):
@@ -22,7 +24,8 @@ class RequestError(TypicaError):
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, short enough for one line of ours. Wrappers give way to their cause."""
+    """Returns what the root cause of an error says, cut to fit in one line of ours."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    line, _, _ = str(error).strip().partition("\n")
+    return line[:_MAX_LINE_LENGTH] or type(error).__name__

@@ -1,4 +1,8 @@
-"""Numba's decorators, with a disk cache that can cost time but never stops the program."""
+"""Numba's decorators, with a disk cache whose failures never stop the program.
+
+Numba's own cache raises an error when it is damaged or cannot be written. With these
+decorators such a cache only costs the time to compile again.
+"""
 
 import hashlib
 import logging
@@ -20,7 +24,7 @@ Decorator = Callable[[Callable[..., Any]], Any]
 
 
 def cached_njit(**options: Any) -> Decorator:
-    """Stands for `numba.njit` with its cache on."""
+    """Works as `numba.njit(cache=True)` does, but tolerates a broken cache."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(**options)(function)
@@ -31,15 +35,12 @@ def cached_njit(**options: Any) -> Decorator:
 
 
 def cached_cfunc(signature: Any, **options: Any) -> Decorator:
-    """Stands for `numba.cfunc` with its cache on."""
+    """Works as `numba.cfunc(cache=True)` does, but tolerates a broken cache."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        callback = CFunc(
-            function,
-            sigutils.normalize_signature(signature),
-            locals={},
-            options=options,
-        )
+        # `numba.cfunc` would compile at once, before its cache could be replaced.
+        normalized = sigutils.normalize_signature(signature)
+        callback = CFunc(function, normalized, locals={}, options=options)
         callback._cache = _open_cache(function)
         callback.compile()
         return callback
@@ -48,7 +49,11 @@ def cached_cfunc(signature: Any, **options: Any) -> Decorator:
 
 
 class _ChecksummedEntries(CompileResultCacheImpl):
-    """Damaged machine code would load without complaint, and then crash or compute something else."""
+    """Stores a checksum with each compiled function, and checks it on loading.
+
+    Damaged machine code would otherwise load without complaint, and then crash or
+    compute something else.
+    """
 
     def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
         data = serialize.dumps(super().reduce(compiled))
@@ -62,16 +67,22 @@ class _ChecksummedEntries(CompileResultCacheImpl):
 
 
 class _TolerantCache(FunctionCache):
-    """What it cannot read is compiled again, and what it cannot write stays in memory."""
+    """Caches a function's machine code on disk, and only warns when that fails.
+
+    Code that cannot be read is compiled again, and code that cannot be written stays
+    in memory.
+    """
 
     _impl_class = _ChecksummedEntries
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         try:
             return super().load_overload(signature, target_context)
-        except Exception:  # a damaged pickle can raise anything
+        except Exception:
+            # A damaged pickle can raise anything.
             _warn_once(
-                f"Numba's cache in {self.cache_path} is damaged or unreadable: compiling again."
+                f"Numba's cache in {self.cache_path} is damaged or unreadable: "
+                "compiling again."
             )
             self._remove_index()
             return None
@@ -79,12 +90,11 @@ class _TolerantCache(FunctionCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
             super().save_overload(signature, compiled)
-        except (
-            Exception
-        ) as error:  # saving also reads the index, which may be damaged and read-only
+        except Exception as error:
+            # Saving also reads the index, which may be both damaged and read-only.
             reason = getattr(error, "strerror", None) or type(error).__name__
             _warn_unwritable(f"in {self.cache_path} cannot be written ({reason})")
-            # The index is written first, and may now point at the code of an older source.
+            # The index is written first, so it may now point at outdated code.
             self._remove_index()
 
     def _remove_index(self) -> None:
@@ -93,9 +103,11 @@ class _TolerantCache(FunctionCache):
 
 
 def _open_cache(function: Callable[..., Any]) -> Any:
+    """Returns the function's disk cache, or a dummy if no folder can be written."""
     try:
         return _TolerantCache(function)
-    except RuntimeError:  # Numba has tried each of its folders
+    except RuntimeError:
+        # Numba has tried each of its folders.
         _warn_unwritable("has no folder that can be written")
         return NullCache()
 
