@@ -98,7 +98,12 @@ def test_with_no_writable_folder_nothing_is_cached(cache, caplog, monkeypatch):
 
 
 def test_no_function_uses_numbas_own_cache():
-    packages = ("typica.text.", "typica.sampling.", "typica.kernels.cpu.")
+    packages = (
+        "typica.bpe_dropout.",
+        "typica.text.",
+        "typica.sampling.",
+        "typica.kernels.cpu.",
+    )
     names = [
         module.name for module in pkgutil.walk_packages(typica.__path__, "typica.")
     ]
