@@ -3,14 +3,14 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import processors
+from tokenizers import decoders, processors
 from transformers import PreTrainedTokenizerFast
 
 from tests.bpe_dropout.dropout_fixtures import metaspace
 from tests.models import GPT2
 from typica.errors import RequestError
 from typica.text.prompts import PromptEncoder
-from typica.text.tokenizer import load_tokenizer
+from typica.text.tokenizer import byte_tokenizer, load_tokenizer
 from typica.text.vocabulary import Vocabulary
 
 texts = st.text("the ferry\n.é中😀", min_size=1)
@@ -38,6 +38,14 @@ def test_the_tokens_bytes_are_the_texts_with_its_leading_space(tokenizer, text):
     tokens = tokenizer.encode(text, add_special_tokens=False)
     expected = " " + text if tokenizer is with_bos() else text
     assert b"".join(map(Vocabulary(tokenizer).bytes_of, tokens)) == expected.encode()
+
+
+def test_a_byte_level_decoder_is_recognized_among_other_steps():
+    tokenizer = byte_tokenizer()
+    steps = [decoders.ByteLevel(), decoders.Fuse()]
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
+    pieces = map(Vocabulary(tokenizer).bytes_of, tokenizer.encode("é"))
+    assert list(pieces) == [b"\xc3", b"\xa9"]
 
 
 @given(texts.filter(lambda text: not text.startswith(" ")))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from functools import cache, lru_cache
 
+from tokenizers.decoders import Decoder
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -27,6 +28,12 @@ def _escaped_bytes(data: bytes) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def _is_byte_level(decoder: Decoder | None) -> bool:
+    """Says whether a decoder reads the characters of a token as symbols for bytes."""
+    # "Ã" and "©" are the symbols for the two bytes of "é".
+    return decoder is not None and decoder.decode(["Ã©"]) == "é"
+
+
 class Vocabulary:
     """Converts single tokens to bytes and text, whatever the kind of tokenizer.
 
@@ -38,7 +45,7 @@ class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._added_tokens = self._backend.get_added_tokens_decoder()
-        self._is_byte_level = "ByteLevel" in str(self._backend.decoder)
+        self._is_byte_level = _is_byte_level(self._backend.decoder)
 
         self.added_ids: dict[str, int] = {}
         special_ids = set(tokenizer.all_special_ids)
