@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, processors
 from transformers import PreTrainedTokenizerFast
 
-from tests.bpe_dropout.dropout_fixtures import metaspace
+from tests.bpe_dropout.dropout_fixtures import byte_level, metaspace, with_model
 from tests.models import GPT2
 from typica.errors import RequestError
 from typica.text.prompts import PromptEncoder
@@ -46,6 +46,14 @@ def test_a_byte_level_decoder_is_recognized_among_other_steps():
     tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
     pieces = map(Vocabulary(tokenizer).bytes_of, tokenizer.encode("é"))
     assert list(pieces) == [b"\xc3", b"\xa9"]
+
+
+@pytest.mark.parametrize("piece", ["<｜pad｜>", "two words", "é中"])
+def test_a_byte_level_piece_with_other_characters_reads_as_it_decodes(piece):
+    backend = with_model(byte_level(), new_pieces=[piece])
+    token = backend.token_to_id(piece)
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert vocabulary.text_of(token) == backend.decode([token]) == piece
 
 
 @given(texts.filter(lambda text: not text.startswith(" ")))

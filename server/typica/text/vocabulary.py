@@ -34,6 +34,15 @@ def _is_byte_level(decoder: Decoder | None) -> bool:
     return decoder is not None and decoder.decode(["Ã©"]) == "é"
 
 
+def _byte_level_bytes(piece: str) -> bytes:
+    """Returns the bytes that a token of a byte-level vocabulary stands for."""
+    try:
+        return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in piece)
+    except KeyError:
+        # The token is not spelt in symbols, and the decoder takes it as plain text.
+        return piece.encode()
+
+
 class Vocabulary:
     """Converts single tokens to bytes and text, whatever the kind of tokenizer.
 
@@ -69,7 +78,7 @@ class Vocabulary:
         if self._is_byte_level:
             if token in self._added_tokens:
                 return piece.encode()
-            return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in piece)
+            return _byte_level_bytes(piece)
 
         byte_fallback = _BYTE_FALLBACK_TOKEN.fullmatch(piece)
         if byte_fallback:
