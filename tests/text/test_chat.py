@@ -101,6 +101,34 @@ def test_a_turn_marker_that_is_not_called_special_is_guarded_in_every_string():
     assert tokenizer.decode(ids).count("<USER>") == 6
 
 
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ("[{{ m.role }}]{{ m.content }}", "[system]Hi"),
+        ("{# by a developer #}[{{ m.role | upper }}]{{ m.content }}", "[SYSTEM]Hi"),
+        (
+            "{{ raise_exception('no') if m.role == 'developer' }}"
+            "[{{ m.role }}]{{ m.content }}",
+            "[system]Hi",
+        ),
+        (
+            "[{{ 'rules' if m.role == 'developer' else m.role }}]{{ m.content }}",
+            "[rules]Hi",
+        ),
+        (
+            "{% if m.role in ['system', 'developer', 'user', 'assistant'] %}"
+            "[{{ m.role }}]{{ m.content }}{% endif %}",
+            "[developer]Hi",
+        ),
+    ],
+)
+def test_the_developer_role_is_kept_only_where_the_template_knows_it(turn, expected):
+    source = "{% for m in messages %}" + turn + "{% endfor %}"
+    template = template_of(byte_tokenizer(), source)
+    encoded = template.encode([{"role": "developer", "content": "Hi"}], 99)
+    assert encoded.text == expected
+
+
 def test_dropout_touches_message_text_alone_and_keeps_earlier_turns():
     tokenizer, encoder = smol(), PromptEncoder(smol())
     first = [

@@ -31,6 +31,7 @@ _PROBE_CONVERSATIONS = [["user"], ["system", "user"], ["user", "assistant", "use
 # Templates look for these tags in the model's earlier replies, so they stay unescaped
 # there.
 _THINKING_TAGS = {"<think>", "</think>"}
+_UNKNOWN_ROLE = "typicarole"
 _MAX_REASON_LENGTH = 500
 
 
@@ -178,9 +179,38 @@ class ChatTemplate:
         role = message["role"]
         escaper = self._assistant_escaper if role == "assistant" else self._escaper
         escaped = escaper.escape(message, budget)
-        if role == "developer" and "developer" not in self.source:
+        if role == "developer" and not self._knows_developer_role:
             escaped["role"] = "system"
         return escaped
+
+    @cached_property
+    def _knows_developer_role(self) -> bool:
+        """Says whether the template shows a developer's message by a rule of its own.
+
+        Many templates print whatever role they are given. Their models were not trained
+        on this one, so we compare it with a role that no template can know.
+        """
+        as_developer = self._probe_role("developer")
+        if as_developer is None:
+            return False
+        as_unknown = self._probe_role(_UNKNOWN_ROLE)
+        if as_unknown is None:
+            return True
+        # A template may change the case of the role that it prints.
+        with_role_swapped = as_unknown.lower().replace(_UNKNOWN_ROLE, "developer")
+        return as_developer.lower() != with_role_swapped
+
+    def _probe_role(self, role: str) -> str | None:
+        """Renders a conversation that opens with a message of this role.
+
+        Returns None if the template refuses that message or leaves it out.
+        """
+        messages = [{"role": role, "content": _PROBE}, {"role": "user", "content": "x"}]
+        try:
+            rendered = self._render(messages, tools=None, variables={})
+        except RequestError:
+            return None
+        return rendered if _PROBE in rendered else None
 
     def _render(
         self,
