@@ -71,12 +71,6 @@ def drop_merges(
     rows = np.empty((symbol_count, _COLUMN_COUNT), np.int64)
     output = np.empty(symbol_count, np.int64)
 
-    def find_word_end(start: int) -> int:
-        end = start + 1
-        while end < len(ids) and not starts_word[end] and not is_fixed[end]:
-            end += 1
-        return end
-
     def load_word(start: int, end: int, word_number: int) -> tuple[int, np.uint64]:
         """Puts a word's symbols in `rows`, and returns their count and a random state.
 
@@ -104,7 +98,9 @@ def drop_merges(
             start += 1
             continue
 
-        end = find_word_end(start)
+        end = start + 1
+        while end < len(ids) and not starts_word[end] and not is_fixed[end]:
+            end += 1
         word_number += 1
         length, random_state = load_word(start, end, word_number)
         if length <= LONGEST_SCANNED_WORD:
