@@ -32,7 +32,7 @@ def accepts(matcher, text):
 
 
 def draw(matcher, chance, eager=b""):
-    """A random reply. It takes an `eager` byte half the times it may, so that it ends soon."""
+    """Draws a random reply. To end soon, it takes half its chances at `eager` bytes."""
     matcher = matcher.deep_copy()
     favourites = TRIE.greedy_tokenize(eager.decode())
     tokens = []

@@ -50,12 +50,8 @@ def test_a_grammar_that_outlasts_the_quick_trial_gets_the_full_time(
     compiler, monkeypatch
 ):
     monkeypatch.setattr(grammar_compiler, "_QUICK_SECONDS", 1e-6)
-    assert (
-        compiler.compile(
-            source_of(regex_rules("|".join(map(str, range(10_000)))))
-        ).failure
-        is None
-    )
+    numbers = "|".join(map(str, range(10_000)))
+    assert compiler.compile(source_of(regex_rules(numbers))).failure is None
     assert compiler._resources.slow_trial._process is not None
 
 
@@ -123,7 +119,10 @@ def test_a_call_repeats_no_key_of_a_dictionary(compiler):
             for text in arguments
         )
 
-    distinct = r'{"a": "a", "ab": {"a": ["a", "a", {"a": 1}, {"a": 1}]}, "a\"": "\\", "name": "\"a\": "}'
+    distinct = (
+        r'{"a": "a", "ab": {"a": ["a", "a", {"a": 1}, {"a": 1}]}, '
+        r'"a\"": "\\", "name": "\"a\": "}'
+    )
     assert takes(*compiled.copies(1), calls(distinct, distinct))
     for repeated in [
         '{"a": 1, "a": 2}',

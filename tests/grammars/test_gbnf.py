@@ -53,7 +53,8 @@ CASES = [
     ('root ::= start "!"\nstart ::= "a"', ["a!"], ["a"]),
     ('start ::= "a"\nroot ::= start "\nstart: b"', ["a\nstart: b"], ["a"]),
     (
-        'root ::= Item item a-b a_b\nItem ::= "I"\nitem ::= "i"\na-b ::= "-"\na_b ::= "_"',
+        "root ::= Item item a-b a_b\n"
+        'Item ::= "I"\nitem ::= "i"\na-b ::= "-"\na_b ::= "_"',
         ["Ii-_"],
         ["ii--"],
     ),
@@ -146,7 +147,7 @@ def test_thousands_of_words_in_a_recursive_grammar():
     ids=["string", "text", "text before recursion"],
 )
 def test_free_text_is_left_to_the_lexer(source):
-    """A mask is a hundred times slower where the parser takes a step for each character."""
+    """A mask is a hundred times slower if the parser must read each character."""
     rules = simplify(parse(source))
     loops = [
         node
@@ -277,9 +278,8 @@ def is_sentence(rules, text):
     ("seeds", "work"), [(range(400), automaton._MAX_WORK), (range(400, 480), 0)]
 )
 def test_random_grammars_agree_with_a_plain_matcher(seeds, work, monkeypatch):
-    monkeypatch.setattr(
-        automaton, "_MAX_WORK", work
-    )  # with none, as for a grammar too large to search
+    # With no work allowed, every grammar is treated as too large to search.
+    monkeypatch.setattr(automaton, "_MAX_WORK", work)
     verdicts = []
     for seed in seeds:
         chance = random.Random(seed)

@@ -5,16 +5,19 @@ from collections.abc import Iterable
 
 
 def literal(text: str) -> str:
-    # JSON may hold DEL as it is, and Lark may not.
+    """Returns a Lark string that matches exactly this text."""
+    # JSON may hold the DEL character unescaped, but Lark may not.
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def character_class(ranges: Iterable[tuple[int, int]]) -> str:
-    """Each range is a first and a last code point."""
-    spans = [
-        _escape(low) if low == high else f"{_escape(low)}-{_escape(high)}"
-        for low, high in ranges
-    ]
+    """Returns a class of these ranges, each given as its first and last code point."""
+    spans = []
+    for low, high in ranges:
+        if low == high:
+            spans.append(_escape(low))
+        else:
+            spans.append(f"{_escape(low)}-{_escape(high)}")
     return f"/[{''.join(spans)}]/"
 
 

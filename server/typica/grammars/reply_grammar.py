@@ -1,4 +1,4 @@
-"""Joins the forms that a reply may take, and the thinking that may come first, into one grammar."""
+"""Joins a reply's thinking, answer and tool calls into the source of one grammar."""
 
 import json
 import re
@@ -13,16 +13,21 @@ from typica.text.parsing import CALL_CLOSE, CALL_OPEN, Thinking
 
 
 class ReplyGrammar:
-    """Collects the forms that a reply may take."""
+    """Collects the forms that a reply may take, and writes a grammar that allows each.
+
+    A *form* is an answer in some format, or tool calls. The main grammar is in Lark.
+    It refers by name to a subgrammar for each format and for each tool's arguments.
+    """
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
-        self._named: list[Rules] = []
-        self._rules: list[str] = []
+        self._subgrammars: list[Rules] = []
+        self._lark_rules: list[str] = []
         self._forms: list[str] = []
 
     def allow(self, rules: Rules) -> None:
-        self._forms.append(self._refer_to(rules))
+        """Allows an answer that follows these rules."""
+        self._forms.append(self._add_subgrammar(rules))
 
     def allow_calls(
         self,
@@ -31,69 +36,75 @@ class ReplyGrammar:
         several: bool,
         amid_text: bool,
     ) -> None:
-        """Calls of the tools with these names, each with arguments that fit its schema."""
-        heads = {
-            name: literal(f'\n{{"name": "{name}", "arguments": ') for name in schemas
-        }
-        arguments = {
-            name: self._refer_to(arguments_rules(name, schema))
-            for name, schema in schemas.items()
-        }
-        calls = [f"{heads[name]} {arguments[name]}" for name in schemas]
-        self._rules.append(
-            f'call: ({" | ".join(calls)}) "}}\\n" {self._tag(CALL_CLOSE)}'
-        )
+        """Allows calls of the named tools, each with arguments that fit its schema.
+
+        With `several`, more calls may follow the first. With `amid_text`, free text may
+        come before the calls or in their place.
+        """
+        self._add_call_rule(schemas)
         opening = self._tag(CALL_OPEN)
-        more = f'("\\n" {opening} call)*' if several else ""
+        more_calls = f'("\\n" {opening} call)*' if several else ""
         if amid_text:
-            self._rules.append(f"PROSE: {_anything_but(CALL_OPEN)}")
-            self._forms += [
-                "PROSE",
-                f"{self._text_through('preamble', CALL_OPEN)} call {more}",
-            ]
+            self._lark_rules.append(f"PROSE: {_text_without(CALL_OPEN)}")
+            preamble = self._add_text_rule("preamble", end_tag=CALL_OPEN)
+            self._forms.append("PROSE")
+            self._forms.append(f"{preamble} call {more_calls}")
         else:
-            self._forms.append(f"{opening} call {more}")
+            self._forms.append(f"{opening} call {more_calls}")
 
     def source(self, thinking: Thinking | None = None) -> str | None:
-        """None if the reply is free."""
+        """Returns the grammar as JSON, or None if the reply is not constrained."""
         if not self._forms:
             return None
-        thought = ""
-        if thinking is not None:
-            thought = f"{self._text_through('thought', thinking.close)} /\\n{{1,2}}/?"
-            if not thinking.has_begun:
-                thought = f"({self._tag(thinking.open)} {thought})?"
-        lark = "\n".join(
-            [f"start: {thought} ({' | '.join(self._forms)})", *self._rules]
-        )
-        return json.dumps(
-            {"grammars": [{"name": "reply", "lark_grammar": lark}, *self._named]}
-        )
+        thought = "" if thinking is None else self._add_thinking(thinking)
+        forms = " | ".join(self._forms)
+        lark = "\n".join([f"start: {thought} ({forms})", *self._lark_rules])
+        main_grammar = {"name": "reply", "lark_grammar": lark}
+        return json.dumps({"grammars": [main_grammar, *self._subgrammars]})
 
-    def _refer_to(self, rules: Rules) -> str:
-        name = f"part{len(self._named)}"
-        self._named.append({"name": name, **rules})
+    def _add_call_rule(self, schemas: Mapping[str, Mapping[str, Any]]) -> None:
+        """Adds the rule `call`, which matches one call from after its opening tag."""
+        calls = []
+        for name, schema in schemas.items():
+            head = literal(f'\n{{"name": "{name}", "arguments": ')
+            arguments = self._add_subgrammar(arguments_rules(name, schema))
+            calls.append(f"{head} {arguments}")
+        any_call = " | ".join(calls)
+        closing = self._tag(CALL_CLOSE)
+        self._lark_rules.append(f'call: ({any_call}) "}}\\n" {closing}')
+
+    def _add_thinking(self, thinking: Thinking) -> str:
+        """Adds the rules for thinking, and returns the Lark that uses them."""
+        text = self._add_text_rule("thought", end_tag=thinking.close)
+        thought = f"{text} /\\n{{1,2}}/?"
+        if thinking.has_begun:
+            return thought
+        return f"({self._tag(thinking.open)} {thought})?"
+
+    def _add_subgrammar(self, rules: Rules) -> str:
+        """Adds a subgrammar, and returns the Lark that refers to it."""
+        name = f"part{len(self._subgrammars)}"
+        self._subgrammars.append({"name": name, **rules})
         return f"@{name}"
 
-    def _tag(self, tag: str) -> str:
-        return (
-            f"<[{self._added_tokens[tag]}]>"
-            if tag in self._added_tokens
-            else literal(tag)
-        )
-
-    def _text_through(self, name: str, tag: str) -> str:
-        """A rule for any text, up to and with the first `tag`."""
-        if tag in self._added_tokens:
-            self._rules += [
-                f"{name}: {name.upper()}? {self._tag(tag)}",
-                f"{name.upper()}: {_anything_but(tag)}",
-            ]
+    def _add_text_rule(self, name: str, end_tag: str) -> str:
+        """Adds a rule for any text through the first `end_tag`, and returns `name`."""
+        if end_tag in self._added_tokens:
+            lexeme = name.upper()
+            self._lark_rules.append(f"{name}: {lexeme}? {self._tag(end_tag)}")
+            self._lark_rules.append(f"{lexeme}: {_text_without(end_tag)}")
         else:
-            self._rules.append(f"{name}[lazy]: /(?s:.*)/ {literal(tag)}")
+            self._lark_rules.append(f"{name}[lazy]: /(?s:.*)/ {literal(end_tag)}")
         return name
 
+    def _tag(self, tag: str) -> str:
+        """Returns Lark for a tag: its token if it has one, and otherwise its text."""
+        if tag in self._added_tokens:
+            return f"<[{self._added_tokens[tag]}]>"
+        return literal(tag)
 
-def _anything_but(tag: str) -> str:
+
+def _text_without(tag: str) -> str:
+    """Returns Lark for any text that does not contain the tag."""
     pattern = regex_to_lark(re.escape(tag), "")
     return f"/(?s:.*)/ & ~/(?s:.*){pattern}(?s:.*)/"

@@ -1,4 +1,4 @@
-"""Turns each kind of format that a request may ask for into one of llguidance's grammars."""
+"""Turns each format that a request may ask for into a grammar for llguidance."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,9 @@ from typica.grammars.json_schema import SchemaError, enforceable
 from typica.grammars.lark import literal
 
 Rules = dict[str, Any]
-"""One of llguidance's named grammars, less its name."""
+"""An entry in llguidance's list of grammars, which has yet to be given a name."""
 
+# GBNF opens with `name ::=`. Lark has a `start` rule or an `%llguidance` line.
 _GBNF_OPENING = re.compile(r"(?:\s|#[^\r\n]*+)*+[\w-]++\s*+::=")
 _LARK_MARK = re.compile(
     r"^[ \t]*+(?:%llguidance\b|[?!]*+start[ \t]*+[:\[.])", re.MULTILINE
@@ -21,37 +22,46 @@ _LARK_MARK = re.compile(
 
 
 def json_rules(schema: Mapping[str, Any]) -> Rules:
+    """Returns the rules for JSON that fits a schema."""
     try:
         rewritten = enforceable(schema, only_declared_keys=False)
     except SchemaError as error:
         raise RequestError(f"The schema cannot be enforced: {error}.") from None
-    rewritten.pop("title", None)  # a title marks a tool's schema
+    # The compiler would take a schema with a title for a tool's.
+    rewritten.pop("title", None)
     return {"json_schema": rewritten}
 
 
 def arguments_rules(tool: str, schema: Mapping[str, Any]) -> Rules:
-    """A tool gets no argument that it does not declare, unless its schema asks for others."""
+    """Returns the rules for the arguments of a tool.
+
+    A tool gets no argument that it does not declare, unless its schema asks for others.
+    """
     try:
         rewritten = enforceable(schema, only_declared_keys=True)
     except SchemaError as error:
         raise RequestError(
             f"The schema of the tool `{tool}` cannot be enforced: {error}.", "tools"
         ) from None
-    # Only a tool's schema has a title. The compiler knows it by that, and names it so in a failure.
+    # The compiler recognises a tool's schema by its title, and quotes that in errors.
     return {"json_schema": rewritten | {"title": f"Tool `{tool}`"}}
 
 
 def regex_rules(pattern: str) -> Rules:
-    return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'd')}/"}
+    """Returns the rules for text that matches a regular expression as a whole."""
+    # The flag makes `\d` match only ASCII digits.
+    regex = regex_to_lark(pattern, "d")
+    return {"lark_grammar": f"start: /{regex}/"}
 
 
 def choice_rules(choices: Sequence[str]) -> Rules:
-    return {
-        "lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
-    }
+    """Returns the rules for exactly one of these texts."""
+    alternatives = " | ".join(literal(choice) for choice in choices)
+    return {"lark_grammar": f"start: CHOICE\nCHOICE: {alternatives}"}
 
 
 def lark_or_gbnf_rules(source: str) -> Rules:
+    """Returns the rules for a grammar that a client has written in Lark or in GBNF."""
     if _LARK_MARK.search(source) and not _GBNF_OPENING.match(source):
         return {"lark_grammar": source}
     try:

@@ -1,4 +1,4 @@
-"""Translates GBNF, llama.cpp's notation, to a Lark grammar of exactly the same language."""
+"""Translates GBNF, llama.cpp's notation, to Lark that matches the same texts."""
 
 from typica.grammars.gbnf.lexemes import parser_nodes
 from typica.grammars.gbnf.nodes import GbnfError
@@ -10,5 +10,6 @@ __all__ = ["GbnfError", "gbnf_to_lark"]
 
 
 def gbnf_to_lark(source: str) -> str:
+    """Translates a grammar, or raises a `GbnfError` that says what is wrong."""
     rules = simplify(parse(source))
     return write_lark(rules, parser_nodes(rules))

@@ -1,9 +1,10 @@
 """Divides a grammar between llguidance's lexer and its parser.
 
-The lexer matches regular expressions, called lexemes, and is about a hundred times faster than the parser.
-But it is greedy: while any lexeme can take the next byte, none may end. With `[^\\n]+` as a lexeme, the
-`"."` after it would never be reached. So a node stays in a lexeme only if none of its steps can read a
-byte at which another reading of the same text starts a new lexeme.
+The lexer matches regular expressions, called *lexemes*, and is about a hundred times
+faster than the parser. But it is greedy: while any lexeme can take the next byte, none
+may end. With `[^\\n]+` as a lexeme, a `"."` after it would never be reached. So a node
+stays in a lexeme only if it cannot read a byte at which another reading of the same
+text starts a new lexeme.
 """
 
 from typica.grammars.gbnf.automaton import Automaton, TooLargeError
@@ -20,20 +21,25 @@ from typica.grammars.gbnf.nodes import (
 
 
 def parser_nodes(rules: RuleSet) -> set[Node]:
-    """The nodes that the parser must match. Any other is a lexeme, or a part of one."""
+    """Returns the nodes that the parser must match. All others belong to lexemes."""
     regular = regular_nodes(rules)
     if rules[ROOT] in regular:
-        return set()  # one lexeme, with nothing after it
+        # The whole grammar is one lexeme, so there is nothing for it to run into.
+        return set()
+
+    # A node that goes to the parser takes along its parents, and the nodes that it
+    # conflicts with.
     takes_along = parents_of(rules)
     pending = [node for node in takes_along if node not in regular]
     try:
-        for first, *others in Automaton(rules, regular).rivals():
+        for first, *others in Automaton(rules, regular).conflicts():
             for other in others:
                 takes_along[first].append(other)
                 takes_along[other].append(first)
     except TooLargeError:
         # Lexemes of one character are slow, but never too greedy.
-        pending += filter(_has_steps, regular)
+        pending += [node for node in regular if _joins_characters(node)]
+
     parsed = set(pending)
     while pending:
         for node in takes_along[pending.pop()]:
@@ -43,7 +49,8 @@ def parser_nodes(rules: RuleSet) -> set[Node]:
     return parsed
 
 
-def _has_steps(node: Node) -> bool:
+def _joins_characters(node: Node) -> bool:
+    """Says whether the node itself can put one character after another."""
     if isinstance(node, Text):
         return len(node.text) > 1
     return isinstance(node, Sequence | Repeat)

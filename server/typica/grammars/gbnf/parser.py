@@ -1,12 +1,16 @@
-"""Reads GBNF. Beyond llama.cpp's syntax, a line may start with a bar, and a name may hold underscores."""
+"""Parses GBNF into a syntax tree.
+
+Beyond llama.cpp's syntax, a line may start with `|`, and a name may hold underscores.
+"""
 
 import re
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from typica.grammars.gbnf.nodes import (
     ROOT,
     Characters,
+    CodePointRange,
     GbnfError,
     Node,
     Reference,
@@ -22,11 +26,21 @@ from typica.grammars.gbnf.nodes import (
 MAX_DEPTH = 200
 MAX_REPETITIONS = 100_000
 
+
+class _Bounds(NamedTuple):
+    """How often an item repeats. A `maximum` of None sets no limit."""
+
+    minimum: int
+    maximum: int | None
+
+
 _BLANKS = re.compile(r"(?:[ \t]|#[^\r\n]*+)*+")
 _BLANK_LINES = re.compile(r"(?:[ \t\r\n]|#[^\r\n]*+)*+")
 _NAME = re.compile(r"[\w-]+")
 _RULE_HEAD = re.compile(r"([\w-]++)[ \t]*::=")
-_COUNTS = re.compile(r"\{\s*+([0-9]++)\s*+(?:(,)\s*+([0-9]*+)\s*+)?\}")
+_BOUNDS = re.compile(
+    r"\{\s*+(?P<minimum>[0-9]++)\s*+(?:(?P<comma>,)\s*+(?P<maximum>[0-9]*+)\s*+)?\}"
+)
 _TOKEN = re.compile(r"<\[[0-9]+(?:[,-][0-9]+)*\]>|<[^<>\s\[][^<>\s]*>")
 _HEX_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})")
 _ESCAPES = {
@@ -39,39 +53,39 @@ _ESCAPES = {
     "]": "]",
     "-": "-",
 }
-_OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_SCALAR_VALUES = (
-    (0, 0xD7FF),
-    (0xE000, sys.maxunicode),
-)  # UTF-8 cannot spell the surrogates
+_OPERATORS = {"*": _Bounds(0, None), "+": _Bounds(1, None), "?": _Bounds(0, 1)}
+# Unicode's scalar values are all code points but the surrogates, which UTF-8 lacks.
+_SCALAR_VALUES = (CodePointRange(0, 0xD7FF), CodePointRange(0xE000, sys.maxunicode))
 
 
 def parse(source: str) -> RuleSet:
+    """Returns the rules of a grammar, or raises a `GbnfError`."""
     return _Parser(source).rules()
 
 
 class _Parser:
+    """A recursive-descent parser. A method named after a construct reads one."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._offset = 0
         self._open_groups = 0
-        self._first_uses: dict[str, int] = {}
+        self._first_use_offsets: dict[str, int] = {}
+        # For each node, these hold how deeply it nests and the greatest product of the
+        # minimum counts of repetitions that nest in it.
         self._heights: dict[Node, int] = {}
-        self._copies: dict[Node, int] = {}
+        self._repetitions: dict[Node, int] = {}
 
     def rules(self) -> RuleSet:
         rules: RuleSet = {}
         self._match(_BLANK_LINES)
         while self._peek():
-            head = self._match(_RULE_HEAD) or self._fail(
-                "expected a rule's name and `::=`"
-            )
+            head = self._expect(_RULE_HEAD, "a rule's name and `::=`")
             self._match(_BLANK_LINES)
-            rules[head[1]] = (
-                self._alternatives()
-            )  # as in llama.cpp, a later definition replaces an earlier
+            # As in llama.cpp, a later definition replaces an earlier one.
+            rules[head[1]] = self._alternatives()
             self._match(_BLANK_LINES)
-        for name, offset in self._first_uses.items():
+        for name, offset in self._first_use_offsets.items():
             if name not in rules:
                 self._offset = offset
                 self._fail(f"the rule `{name[:100]}` is not defined")
@@ -92,13 +106,14 @@ class _Parser:
         items = []
         while (item := self._item()) is not None:
             self._skip_blanks()
-            while (counts := self._counts()) is not None:
-                item = self._checked(Repeat(item, *counts))
+            while (bounds := self._bounds()) is not None:
+                item = self._checked(Repeat(item, bounds.minimum, bounds.maximum))
                 self._skip_blanks()
             items.append(item)
         return self._checked(sequence(items))
 
     def _item(self) -> Node | None:
+        """Reads one item of a sequence, or returns None at the sequence's end."""
         if self._take('"'):
             return self._literal()
         if self._take("["):
@@ -106,7 +121,7 @@ class _Parser:
         if self._take("."):
             return Characters(_SCALAR_VALUES)
         if self._take("!"):
-            return self._text_before_token()
+            return self._negated_token()
         if self._peek() == "<":
             return self._token()
         if self._take("("):
@@ -118,12 +133,17 @@ class _Parser:
                 self._fail("expected `)`")
             self._open_groups -= 1
             return group
-        if not _RULE_HEAD.match(self._source, self._offset) and (
-            name := self._match(_NAME)
-        ):
-            self._first_uses.setdefault(name[0], name.start())
-            return Reference(name[0])
-        return None
+        return self._reference()
+
+    def _reference(self) -> Reference | None:
+        starts_next_rule = _RULE_HEAD.match(self._source, self._offset)
+        if starts_next_rule:
+            return None
+        name = self._match(_NAME)
+        if name is None:
+            return None
+        self._first_use_offsets.setdefault(name[0], name.start())
+        return Reference(name[0])
 
     def _literal(self) -> Node:
         code_points = []
@@ -131,87 +151,102 @@ class _Parser:
             code_points.append(self._code_point())
         if all(map(_is_scalar_value, code_points)):
             return Text("".join(map(chr, code_points)))
-        return Characters(())
+        # No reply can hold this text.
+        return Characters(ranges=())
 
     def _character_class(self) -> Node:
         is_negated = self._take("^")
         ranges = []
         while not self._take("]"):
-            low = high = self._code_point()
-            if self._peek(2) != "-]" and self._take("-"):
-                high = self._code_point()
-            ranges.append((low, high))
+            ranges.append(self._range())
         if not ranges:
-            return Text("")  # llama.cpp reads `[]` and `[^]` as no item at all
-        ranges = [(low, high) for low, high in ranges if low <= high]
-        return Characters(_scalar_values(_complement(ranges) if is_negated else ranges))
+            # llama.cpp reads `[]` and `[^]` as no item at all.
+            return Text("")
+        ranges = [span for span in ranges if span.low <= span.high]
+        if is_negated:
+            ranges = _complement(ranges)
+        return Characters(_clip_to_scalar_values(ranges))
+
+    def _range(self) -> CodePointRange:
+        low = self._code_point()
+        # A dash at the end of a class stands for itself.
+        if self._peek(2) != "-]" and self._take("-"):
+            return CodePointRange(low, self._code_point())
+        return CodePointRange(low, low)
 
     def _code_point(self) -> int:
-        if escape := self._match(_HEX_ESCAPE):
-            return int(escape[0][2:], 16)
+        hex_escape = self._match(_HEX_ESCAPE)
+        if hex_escape:
+            digits = hex_escape[0][2:]
+            return int(digits, 16)
         character = self._peek()
         if not character:
             self._fail("a string or a character class is not closed")
-        if character == "\\":
-            character = _ESCAPES.get(self._peek(2)[1:]) or self._fail(
-                "unknown or incomplete escape"
-            )
+        if character != "\\":
             self._offset += 1
-        self._offset += 1
-        return ord(character)
+            return ord(character)
+        escaped = self._peek(2)[1:]
+        if escaped not in _ESCAPES:
+            self._fail("unknown or incomplete escape")
+        self._offset += 2
+        return ord(_ESCAPES[escaped])
 
     def _token(self) -> Token:
-        token = self._match(_TOKEN) or self._fail(
-            "expected a token, such as `<think>` or `<[1000]>`"
-        )
+        token = self._expect(_TOKEN, "a token, such as `<think>` or `<[1000]>`")
         return Token(token[0])
 
-    def _text_before_token(self) -> Node:
-        """Characters never match a special token, so any number of other tokens is any text."""
+    def _negated_token(self) -> Node:
+        """Reads the token of `!<name>*` or `!<name>+`, and returns any one character.
+
+        Characters never match a special token, so a run of other tokens is any text.
+        """
         token = self._token()
         self._skip_blanks()
-        if token.spelling.startswith("<[") or self._peek() not in ("*", "+"):
+        is_given_by_id = token.spelling.startswith("<[")
+        is_repeated = self._peek() in ("*", "+")
+        if is_given_by_id or not is_repeated:
             self._fail(
                 "a negated token can be enforced only as `!<name>*` or `!<name>+`"
             )
         return Characters(_SCALAR_VALUES)
 
-    def _counts(self) -> tuple[int, int | None] | None:
+    def _bounds(self) -> _Bounds | None:
+        """Reads a repetition operator, or returns None if none comes next."""
         for operator, bounds in _OPERATORS.items():
             if self._take(operator):
                 return bounds
         if self._peek() != "{":
             return None
-        counts = self._match(_COUNTS) or self._fail("expected `{m}`, `{m,}` or `{m,n}`")
-        minimum = self._count(counts[1])
-        if not counts[2]:
-            return minimum, minimum
-        if not counts[3]:
-            return minimum, None
-        maximum = self._count(counts[3])
+        written = self._expect(_BOUNDS, "`{m}`, `{m,}` or `{m,n}`")
+        minimum = self._to_count(written["minimum"])
+        if not written["comma"]:
+            return _Bounds(minimum, minimum)
+        if not written["maximum"]:
+            return _Bounds(minimum, None)
+        maximum = self._to_count(written["maximum"])
         if maximum < minimum:
             self._fail("a repetition's maximum is below its minimum")
-        return minimum, maximum
+        return _Bounds(minimum, maximum)
 
-    def _count(self, digits: str) -> int:
-        count = float(digits)  # int() refuses thousands of digits
+    def _to_count(self, digits: str) -> int:
+        # `int` would raise an error of its own for thousands of digits.
+        count = float(digits)
         self._check_repetitions(count)
         return int(count)
 
     def _checked(self, node: Node) -> Node:
-        """Refuses a node that nests too deeply, or whose nested repetitions multiply to too many."""
-        height = 1 + max(
-            (self._heights.get(child, 0) for child in children(node)), default=0
-        )
-        copies = max(
-            (self._copies.get(child, 1) for child in children(node)), default=1
-        )
+        """Returns the node, unless it nests too deeply or repeats too often."""
+        height = 1
+        repetitions = 1
+        for child in children(node):
+            height = max(height, 1 + self._heights.get(child, 0))
+            repetitions = max(repetitions, self._repetitions.get(child, 1))
         if isinstance(node, Repeat):
-            copies *= max(node.minimum, 1)
+            repetitions *= max(node.minimum, 1)
         self._check_depth(height)
-        self._check_repetitions(copies)
+        self._check_repetitions(repetitions)
         self._heights[node] = height
-        self._copies[node] = copies
+        self._repetitions[node] = repetitions
         return node
 
     def _check_depth(self, depth: int) -> None:
@@ -227,20 +262,30 @@ class _Parser:
             )
 
     def _skip_blanks(self) -> None:
+        """Skips spaces and comments, and inside a group also line breaks."""
         self._match(_BLANK_LINES if self._open_groups else _BLANKS)
 
     def _peek(self, length: int = 1) -> str:
         return self._source[self._offset : self._offset + length]
 
     def _take(self, character: str) -> bool:
+        """Moves past the character if it comes next, and says whether it did."""
         if self._peek() != character:
             return False
         self._offset += 1
         return True
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if match := pattern.match(self._source, self._offset):
+        """Moves past the pattern if it comes next, and returns the match."""
+        match = pattern.match(self._source, self._offset)
+        if match:
             self._offset = match.end()
+        return match
+
+    def _expect(self, pattern: re.Pattern[str], description: str) -> re.Match[str]:
+        match = self._match(pattern)
+        if match is None:
+            self._fail(f"expected {description}")
         return match
 
     def _fail(self, reason: str) -> NoReturn:
@@ -253,20 +298,23 @@ def _is_scalar_value(code_point: int) -> bool:
     return any(low <= code_point <= high for low, high in _SCALAR_VALUES)
 
 
-def _complement(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _complement(ranges: list[CodePointRange]) -> list[CodePointRange]:
     gaps = []
     start = 0
     for low, high in sorted(ranges):
         if start < low:
-            gaps.append((start, low - 1))
+            gaps.append(CodePointRange(start, low - 1))
         start = max(start, high + 1)
-    return [*gaps, (start, sys.maxunicode)]
+    gaps.append(CodePointRange(start, sys.maxunicode))
+    return gaps
 
 
-def _scalar_values(ranges: list[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    clipped = [
-        (max(low, first), min(high, last))
-        for low, high in ranges
-        for first, last in _SCALAR_VALUES
-    ]
-    return tuple((low, high) for low, high in clipped if low <= high)
+def _clip_to_scalar_values(ranges: list[CodePointRange]) -> tuple[CodePointRange, ...]:
+    clipped = []
+    for span in ranges:
+        for valid in _SCALAR_VALUES:
+            low = max(span.low, valid.low)
+            high = min(span.high, valid.high)
+            if low <= high:
+                clipped.append(CodePointRange(low, high))
+    return tuple(clipped)

@@ -1,4 +1,4 @@
-"""Rewrites a grammar into one of the same language that suits a lexer and an Earley parser."""
+"""Rewrites a grammar to suit a lexer and an Earley parser, keeping its language."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from typica.grammars.gbnf.nodes import (
     ROOT,
     Characters,
     Choice,
+    CodePointRange,
     GbnfError,
     Node,
     Reference,
@@ -16,15 +17,17 @@ from typica.grammars.gbnf.nodes import (
     Text,
     choice,
     parents_of,
+    propagate_up,
     regular_nodes,
     sequence,
-    settle,
     walk,
 )
 
 
 def simplify(rules: RuleSet) -> RuleSet:
-    rules = _reachable(_without_dead_ends(rules))
+    """Returns rules that match the same texts, and are easier for llguidance."""
+    rules = _without_dead_ends(rules)
+    rules = _reachable_rules(rules)
     rules = {name: _tail_recursion_as_loop(name, body) for name, body in rules.items()}
     regular = regular_nodes(rules)
     grouped: dict[Node, Node] = {}
@@ -35,11 +38,11 @@ def simplify(rules: RuleSet) -> RuleSet:
 
 
 def _without_dead_ends(rules: RuleSet) -> RuleSet:
-    """Drops whatever matches no text, since a reply that entered it could never end."""
-    parents = parents_of(rules)
-    productive = settle(
-        {node: _productive_children_needed(node) for node in parents}, parents
-    )
+    """Keeps only the *productive* nodes, which are those that match some text.
+
+    A reply that entered any other node could never end.
+    """
+    productive = propagate_up(parents_of(rules), _productive_children_needed)
     if rules[ROOT] not in productive:
         raise GbnfError(f"no text matches `{ROOT}`")
     return {
@@ -61,13 +64,13 @@ def _productive_children_needed(node: Node) -> int:
 
 
 def _prune(node: Node, productive: set[Node]) -> Node:
+    """Rebuilds a productive node without the parts of it that are not."""
     match node:
         case Sequence(items):
             return _merge_texts([_prune(item, productive) for item in items])
         case Choice(items):
-            return _merge_characters(
-                [_prune(item, productive) for item in items if item in productive]
-            )
+            kept = [_prune(item, productive) for item in items if item in productive]
+            return _merge_characters(kept)
         case Repeat(item, minimum, maximum):
             if maximum == 0 or item not in productive:
                 return Text("")
@@ -76,17 +79,22 @@ def _prune(node: Node, productive: set[Node]) -> Node:
 
 
 def _merge_texts(items: list[Node]) -> Node:
-    """Neighbouring literals become one. llguidance may fail on a choice that spells one text in two ways."""
+    """Returns a sequence of the items in which neighbouring literals are merged.
+
+    llguidance may fail on a choice that spells one text in two ways.
+    """
     merged: list[Node] = []
-    for is_text, run in groupby(items, lambda item: _only_text(item) is not None):
-        members = list(run)
-        if is_text:
-            members = [Text("".join(filter(None, map(_only_text, members))))]
-        merged += members
+    for is_literal, run in groupby(items, lambda item: _literal_text(item) is not None):
+        if is_literal:
+            texts = [_literal_text(item) or "" for item in run]
+            merged.append(Text("".join(texts)))
+        else:
+            merged += run
     return sequence(merged)
 
 
-def _only_text(node: Node) -> str | None:
+def _literal_text(node: Node) -> str | None:
+    """Returns the text of a literal or of a class of one character, or else None."""
     match node:
         case Text(text):
             return text
@@ -96,20 +104,26 @@ def _only_text(node: Node) -> str | None:
 
 
 def _merge_characters(alternatives: list[Node]) -> Node:
-    """Single characters become one class. llguidance may fail on classes that overlap in nested choices."""
-    ranges: list[tuple[int, int]] = []
+    """Returns a choice in which the single characters are merged into one class.
+
+    llguidance may fail on classes that overlap in nested choices.
+    """
+    ranges: list[CodePointRange] = []
     others: list[Node] = []
     for item in alternatives:
         if isinstance(item, Characters):
             ranges += item.ranges
         elif isinstance(item, Text) and len(item.text) == 1:
-            ranges.append((ord(item.text), ord(item.text)))
+            code_point = ord(item.text)
+            ranges.append(CodePointRange(code_point, code_point))
         else:
             others.append(item)
-    return choice([Characters(tuple(ranges)), *others] if ranges else others)
+    if not ranges:
+        return choice(others)
+    return choice([Characters(tuple(ranges)), *others])
 
 
-def _reachable(rules: RuleSet) -> RuleSet:
+def _reachable_rules(rules: RuleSet) -> RuleSet:
     reached = {ROOT: rules[ROOT]}
     pending = [ROOT]
     while pending:
@@ -121,46 +135,59 @@ def _reachable(rules: RuleSet) -> RuleSet:
 
 
 class _Paths(NamedTuple):
-    """The ways through a node: those that end by calling its own rule, less that call, and the others."""
+    """The ways through a node, divided by whether they end by calling its rule."""
 
     loops: list[Node]
+    """The ways that end in such a call, with the call left off."""
     exits: list[Node]
+    """All other ways."""
 
 
 def _tail_recursion_as_loop(name: str, body: Node) -> Node:
-    """`a ::= x a | y` becomes `a ::= x* y`. Right recursion costs an Earley parser more with each turn."""
-    paths = _paths(body, name)
+    """Rewrites `a ::= x a | y` as `a ::= x* y`.
+
+    Right recursion costs an Earley parser more with each turn.
+    """
+    paths = _split_paths(body, name)
     if not paths.loops:
         return body
-    return Sequence((Repeat(choice(paths.loops), 0, None), choice(paths.exits)))
+    loop = Repeat(choice(paths.loops), minimum=0, maximum=None)
+    return Sequence((loop, choice(paths.exits)))
 
 
-def _paths(node: Node, name: str) -> _Paths:
-    paths = _Paths([], [])
+def _split_paths(node: Node, name: str) -> _Paths:
+    """Divides the ways through a node of the rule `name` into loops and exits."""
+    paths = _Paths(loops=[], exits=[])
     match node:
         case Reference() if node.name == name:
             paths.loops.append(Text(""))
         case Sequence(items):
-            tail = _paths(items[-1], name)
+            *leading, last = items
+            tail = _split_paths(last, name)
             if tail.loops:
-                paths.loops.append(Sequence((*items[:-1], choice(tail.loops))))
+                paths.loops.append(Sequence((*leading, choice(tail.loops))))
             if tail.exits:
-                paths.exits.append(Sequence((*items[:-1], choice(tail.exits))))
+                paths.exits.append(Sequence((*leading, choice(tail.exits))))
         case Choice(items):
             for item in items:
-                branch = _paths(item, name)
+                branch = _split_paths(item, name)
                 paths.loops.extend(branch.loops)
                 paths.exits.extend(branch.exits)
-        case Repeat(item, 0, 1):
-            paths = _paths(item, name)
+        case Repeat(item, minimum=0, maximum=1):
+            paths = _split_paths(item, name)
             paths.exits.append(Text(""))
-    return paths if paths.loops else _Paths([], [node])
+    if not paths.loops:
+        return _Paths(loops=[], exits=[node])
+    return paths
 
 
 def _group_regular_runs(
     node: Node, regular: set[Node], grouped: dict[Node, Node]
 ) -> Node:
-    """Gives regular neighbours in a sequence a node of their own, which may then be one lexeme."""
+    """Gives regular neighbours in a sequence their own node, which can be one lexeme.
+
+    `grouped` remembers each result, so that a node with several parents stays shared.
+    """
     if node in regular:
         return node
     if node in grouped:
@@ -169,17 +196,18 @@ def _group_regular_runs(
     match node:
         case Sequence(items):
             parts: list[Node] = []
-            for is_regular, run in groupby(items, regular.__contains__):
+            for is_regular, run in groupby(items, lambda item: item in regular):
                 members = [_group_regular_runs(item, regular, grouped) for item in run]
-                parts += [sequence(members)] if is_regular else members
+                if is_regular:
+                    parts.append(sequence(members))
+                else:
+                    parts += members
             result = sequence(parts)
         case Choice(items):
-            result = choice(
-                [_group_regular_runs(item, regular, grouped) for item in items]
-            )
+            options = [_group_regular_runs(item, regular, grouped) for item in items]
+            result = choice(options)
         case Repeat(item, minimum, maximum):
-            result = Repeat(
-                _group_regular_runs(item, regular, grouped), minimum, maximum
-            )
+            repeated = _group_regular_runs(item, regular, grouped)
+            result = Repeat(repeated, minimum, maximum)
     grouped[node] = result
     return result

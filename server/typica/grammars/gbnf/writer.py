@@ -1,4 +1,7 @@
-"""Writes a GBNF grammar in Lark, where a name in capitals is the lexer's and any other is the parser's."""
+"""Writes the syntax tree of a GBNF grammar as Lark.
+
+In Lark, a name in capitals belongs to the lexer, and any other name to the parser.
+"""
 
 from typica.grammars.gbnf.nodes import (
     ROOT,
@@ -18,19 +21,24 @@ _OPERATORS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
 
 
 def write_lark(rules: RuleSet, parsed: set[Node]) -> str:
+    """Returns Lark in which the parser matches `parsed`, and the lexer the rest."""
     return _Writer(rules, parsed).write()
 
 
 class _Writer:
-    """Numbers all names, since GBNF's may clash in Lark. Groups get names too, since Lark limits nesting."""
+    """Collects the lines of a Lark grammar.
+
+    Rules are numbered, since names that differ in GBNF may clash in Lark. Groups become
+    numbered rules too, since Lark limits how deeply they nest.
+    """
 
     def __init__(self, rules: RuleSet, parsed: set[Node]) -> None:
         self._rules = rules
         self._parsed = parsed
-        self._rule_names = {
-            name: f"r{index}" if body in parsed else f"R{index}"
-            for index, (name, body) in enumerate(rules.items())
-        }
+        self._rule_names: dict[str, str] = {}
+        for index, (name, body) in enumerate(rules.items()):
+            prefix = "r" if body in parsed else "R"
+            self._rule_names[name] = f"{prefix}{index}"
         self._group_names: dict[tuple[str, str], str] = {}
         self._symbols: dict[Node, str] = {}
         self._lines: list[str] = []
@@ -42,13 +50,12 @@ class _Writer:
         return "\n".join([f"start: {self._rule_names[ROOT]}", *self._lines])
 
     def _expansion(self, node: Node) -> str:
+        """Returns the right-hand side of a Lark rule that matches the node."""
         match node:
+            case Text(text) if node in self._parsed:
+                return " ".join(literal(character) for character in text)
             case Text(text):
-                return (
-                    " ".join(map(literal, text))
-                    if node in self._parsed
-                    else literal(text)
-                )
+                return literal(text)
             case Characters(ranges):
                 return character_class(ranges)
             case Token(spelling):
@@ -57,33 +64,46 @@ class _Writer:
                 return self._rule_names[name]
             case Sequence(items):
                 return " ".join(map(self._symbol, items))
-            case Choice(items):
-                lexemes = [
-                    self._symbol(item) for item in items if item not in self._parsed
-                ]
-                others = [self._symbol(item) for item in items if item in self._parsed]
-                if node in self._parsed and len(lexemes) > 1:
-                    lexemes = [
-                        self._define("G", "|".join(lexemes))
-                    ]  # the parser limits its alternatives
-                return "|".join(lexemes + others)
+            case Choice():
+                return self._choice_expansion(node)
             case Repeat(item, minimum, maximum):
-                counts = f"{{{minimum},{'' if maximum is None else maximum}}}"
-                return self._symbol(item) + _OPERATORS.get((minimum, maximum), counts)
+                return self._symbol(item) + _repeat_operator(minimum, maximum)
+
+    def _choice_expansion(self, node: Choice) -> str:
+        lexemes = [item for item in node.items if item not in self._parsed]
+        parsed = [item for item in node.items if item in self._parsed]
+        lexeme_symbols = list(map(self._symbol, lexemes))
+        parsed_symbols = list(map(self._symbol, parsed))
+        if node in self._parsed and len(lexemes) > 1:
+            # The parser limits its number of alternatives, so the lexemes become one.
+            lexeme_symbols = [self._define_group("G", "|".join(lexeme_symbols))]
+        return "|".join(lexeme_symbols + parsed_symbols)
 
     def _symbol(self, node: Node) -> str:
-        """One symbol that stands for the node."""
+        """Returns a single symbol for the node, and defines a group if it needs one."""
         if node not in self._symbols:
             symbol = self._expansion(node)
-            is_whole_text = isinstance(node, Text) and node not in self._parsed
-            if not is_whole_text and not isinstance(node, Token | Reference):
-                symbol = self._define("g" if node in self._parsed else "G", symbol)
+            is_one_literal = isinstance(node, Text) and node not in self._parsed
+            is_one_symbol = is_one_literal or isinstance(node, Token | Reference)
+            if not is_one_symbol:
+                prefix = "g" if node in self._parsed else "G"
+                symbol = self._define_group(prefix, symbol)
             self._symbols[node] = symbol
         return self._symbols[node]
 
-    def _define(self, prefix: str, expansion: str) -> str:
-        if (prefix, expansion) not in self._group_names:
+    def _define_group(self, prefix: str, expansion: str) -> str:
+        """Returns the name of a rule with this expansion, and adds it if it is new."""
+        key = (prefix, expansion)
+        if key not in self._group_names:
             name = f"{prefix}{len(self._group_names)}"
-            self._group_names[prefix, expansion] = name
+            self._group_names[key] = name
             self._lines.append(f"{name}: {expansion}")
-        return self._group_names[prefix, expansion]
+        return self._group_names[key]
+
+
+def _repeat_operator(minimum: int, maximum: int | None) -> str:
+    if (minimum, maximum) in _OPERATORS:
+        return _OPERATORS[minimum, maximum]
+    if maximum is None:
+        return f"{{{minimum},}}"
+    return f"{{{minimum},{maximum}}}"

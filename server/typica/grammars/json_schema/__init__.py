@@ -1,4 +1,7 @@
-"""Rewrites a JSON Schema into one that llguidance can enforce. What fits the result fits the original."""
+"""Rewrites a JSON Schema into one that llguidance can enforce.
+
+The result may be stricter than the original, but whatever fits it fits the original.
+"""
 
 import json
 from collections.abc import Mapping
@@ -11,8 +14,8 @@ from typica.grammars.json_schema.one_of import rewrite_one_of
 
 __all__ = ["SchemaError", "enforceable"]
 
-# A space after a comma or colon is all the whitespace there is. Given more, a model at high
-# temperature can fill its whole budget with it.
+# The only whitespace allowed is a space after a comma or a colon. Given more, a model
+# at a high temperature can spend all of its tokens on whitespace.
 _OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -21,8 +24,14 @@ _OPTIONS = {
 
 
 def enforceable(schema: Mapping[str, Any], *, only_declared_keys: bool) -> Schema:
+    """Returns a rewritten copy of the schema, or raises a `SchemaError`.
+
+    With `only_declared_keys`, an object may have no keys but those that its schema
+    declares, unless the schema asks for others.
+    """
     try:
-        document = Document(json.dumps(schema))  # a copy, in which no part is shared
+        # Going through JSON makes a copy in which no two parts are the same object.
+        document = Document(json.dumps(schema))
         rewrite_one_of(document)
         for subschema in document.subschemas:
             rewrite_keywords(subschema, document)

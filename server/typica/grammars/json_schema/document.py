@@ -1,6 +1,6 @@
-"""Finds the parts of a JSON Schema, and which of them apply to one value together.
+"""Finds the subschemas of a JSON Schema, and which of them apply to a value together.
 
-A keyword of the wrong type is passed over here, and llguidance refuses it.
+A keyword whose value has the wrong type is passed over here, and llguidance refuses it.
 """
 
 import json
@@ -11,17 +11,24 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 Conjunction = tuple[Schema, ...]
-"""Subschemas that a value must all fit. Their `$ref`, `allOf`, `anyOf` and `oneOf` are already followed."""
+"""Subschemas that one value must all fit.
 
-_MAX_WORK = 2_000_000
+Their `$ref` and `allOf` are already followed, and one option of each `anyOf` and
+`oneOf` is chosen. So a schema stands for a list of conjunctions: its *ways* to be fit.
+"""
+
+# The work allowed grows with the size of a schema, so that a request with many small
+# schemas is no slower than a request with a large one.
 _BASE_WORK = 10_000
-_WORK_PER_BYTE = (
-    30  # so that a request of many small schemas is no slower than one large one
-)
-_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
-_SCHEMA_MAPS = ("properties", "patternProperties")
-_REWRITTEN = frozenset(["oneOf", "additionalProperties", "propertyNames"])
+_WORK_PER_BYTE = 30
+_MAX_WORK = 2_000_000
+
+# These keywords hold one subschema, a list of subschemas, or a map of subschemas.
+_SCHEMA_KEYWORDS = ("items", "additionalItems", "additionalProperties")
+_LIST_KEYWORDS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+_MAP_KEYWORDS = ("properties", "patternProperties")
+
+_REWRITTEN_KEYWORDS = frozenset(["oneOf", "additionalProperties", "propertyNames"])
 _TYPES = frozenset(["null", "boolean", "number", "string", "array", "object"])
 
 
@@ -30,12 +37,55 @@ class SchemaError(Exception):
 
 
 class Document:
-    """A whole schema, and each subschema that it uses. The rewrites change them in place."""
+    """A whole schema and each subschema that it uses. Rewrites change them in place."""
 
     def __init__(self, source: str) -> None:
         self.root: Schema = json.loads(source)
-        self.subschemas: list[Schema] = []
         self._work_left = min(_MAX_WORK, _BASE_WORK + _WORK_PER_BYTE * len(source))
+        self.subschemas = self._find_subschemas()
+        self._move_targets_to_defs()
+        # A keyword that some `$ref` passes through must not be deleted.
+        self.pointer_steps = self._find_pointer_steps()
+
+    def resolve(self, reference: Any) -> Any:
+        """Returns the target of a JSON pointer, or None if it has none.
+
+        Any other kind of reference gives None too, and is left to llguidance.
+        """
+        if not isinstance(reference, str):
+            return None
+        start, *steps = unquote(reference).split("/")
+        if start != "#":
+            return None
+        target: Any = self.root
+        for step in steps:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            if not isinstance(target, dict):
+                return None
+            self.spend(1)
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key)
+        return target
+
+    def conjunctions(self, schemas: list[Any]) -> list[Conjunction]:
+        """Returns the ways in which a value can fit all of the schemas."""
+        ways: list[Conjunction] = [()]
+        for schema in schemas:
+            ways = self._combine(ways, self._ways_to_fit(schema))
+        return ways
+
+    def spend(self, work: int) -> None:
+        """Counts work against the limit, and refuses the schema once it is passed."""
+        self._work_left -= work
+        if self._work_left < 0:
+            raise SchemaError(
+                "it is too complex: it has too many parts, "
+                "or ways through `allOf`, `anyOf` and `oneOf`"
+            )
+
+    def _find_subschemas(self) -> list[Schema]:
+        subschemas = []
         seen = set()
         pending: list[Any] = [self.root]
         while pending:
@@ -44,82 +94,64 @@ class Document:
                 continue
             seen.add(id(schema))
             self.spend(10)
-            self.subschemas.append(schema)
-            pending += _held_by(schema)
+            subschemas.append(schema)
+            pending += _children(schema)
             pending.append(self.resolve(schema.get("$ref")))
-        self._name_moving_targets()
-        references = [unquote(str(schema.get("$ref"))) for schema in self.subschemas]
-        self.pointer_steps = {
-            step for reference in references for step in reference.split("/")
-        }
+        return subschemas
 
-    def resolve(self, reference: Any) -> Any:
-        """The target of a JSON pointer, or None. Other kinds of reference are left to llguidance."""
-        if not isinstance(reference, str):
-            return None
-        start, *steps = unquote(reference).split("/")
-        target: Any = self.root if start == "#" else None
-        for step in steps:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            if not isinstance(target, dict):
-                return None
-            self.spend(1)
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        return target
+    def _find_pointer_steps(self) -> set[str]:
+        steps: set[str] = set()
+        for schema in self.subschemas:
+            reference = schema.get("$ref")
+            if isinstance(reference, str):
+                steps.update(unquote(reference).split("/"))
+        return steps
 
-    def conjunctions(self, schemas: list[Any]) -> list[Conjunction]:
-        """The ways in which a value can fit all of the schemas."""
-        ways: list[Conjunction] = [()]
-        for schema in schemas:
-            ways = self._combine(ways, self._ways_to_fit(schema))
-        return ways
-
-    def spend(self, work: int) -> None:
-        self._work_left -= work
-        if self._work_left < 0:
-            raise SchemaError(
-                "it is too complex: it has too many parts, or ways through `allOf`, `anyOf` and `oneOf`"
-            )
-
-    def _name_moving_targets(self) -> None:
-        """A pointer through a keyword that is to be rewritten would break, so its target joins `$defs`."""
+    def _move_targets_to_defs(self) -> None:
+        """Sends each pointer that a rewrite would break to a new entry in `$defs`."""
         definitions = dict(map_at(self.root, "$defs"))
-        free_names = (
-            name for name in map("target{}".format, count()) if name not in definitions
-        )
-        pointers: dict[int, str] = {}
+        names = (f"target{number}" for number in count())
+        free_names = (name for name in names if name not in definitions)
+        new_pointers: dict[int, str] = {}  # The keys are the ids of the targets.
         for schema in self.subschemas:
             target = self.resolve(schema.get("$ref"))
-            if target is None or _REWRITTEN.isdisjoint(schema["$ref"].split("/")):
+            if target is None:
                 continue
-            if id(target) not in pointers:
+            steps = schema["$ref"].split("/")
+            if _REWRITTEN_KEYWORDS.isdisjoint(steps):
+                continue
+            if id(target) not in new_pointers:
                 self.spend(len(json.dumps(target)))
                 name = next(free_names)
                 definitions[name] = target
-                pointers[id(target)] = f"#/$defs/{name}"
-            schema["$ref"] = pointers[id(target)]
-        if pointers:
+                new_pointers[id(target)] = f"#/$defs/{name}"
+            schema["$ref"] = new_pointers[id(target)]
+        if new_pointers:
             self.root["$defs"] = definitions
 
     def _ways_to_fit(self, schema: Any) -> list[Conjunction]:
+        if schema is False:
+            return []
         if not isinstance(schema, dict):
-            return [] if schema is False else [()]
+            # There is one way, and it asks nothing of the value.
+            return [()]
         target = self.resolve(schema.get("$ref"))
-        ways = self._combine(
-            [(schema,)], self.conjunctions([target, *list_at(schema, "allOf")])
-        )
+        required_ways = self.conjunctions([target, *list_at(schema, "allOf")])
+        ways = self._combine([(schema,)], required_ways)
         for keyword in ("anyOf", "oneOf"):
-            if options := list_at(schema, keyword):
-                ways = self._combine(
-                    ways,
-                    [way for option in options for way in self._ways_to_fit(option)],
-                )
+            options = list_at(schema, keyword)
+            if not options:
+                continue
+            option_ways = []
+            for option in options:
+                option_ways += self._ways_to_fit(option)
+            ways = self._combine(ways, option_ways)
         return ways
 
     def _combine(
         self, firsts: list[Conjunction], seconds: list[Conjunction]
     ) -> list[Conjunction]:
+        """Joins each conjunction of the first list to each of the second."""
         ways = []
         for first in firsts:
             for second in seconds:
@@ -129,32 +161,33 @@ class Document:
 
 
 def list_at(schema: Schema, keyword: str) -> list[Any]:
+    """Returns the keyword's value if that is a list, and otherwise an empty list."""
     value = schema.get(keyword)
     return value if isinstance(value, list) else []
 
 
 def map_at(schema: Schema, keyword: str) -> dict[str, Any]:
+    """Returns the keyword's value if that is an object, and otherwise an empty one."""
     value = schema.get(keyword)
     return value if isinstance(value, dict) else {}
 
 
 def add_constraint(schema: Schema, constraint: Schema) -> None:
+    """Makes the schema also require the constraint, by way of `allOf`."""
     constraints = list_at(schema, "allOf")
     constraints.append(constraint)
     schema["allOf"] = constraints
 
 
 def required_keys(conjunction: Conjunction) -> list[str]:
-    return [
-        key
-        for schema in conjunction
-        for key in list_at(schema, "required")
-        if isinstance(key, str)
-    ]
+    keys = []
+    for schema in conjunction:
+        keys += [key for key in list_at(schema, "required") if isinstance(key, str)]
+    return keys
 
 
 def types_of(conjunction: Conjunction) -> frozenset[str]:
-    """The types that a value may have. An integer counts as a number."""
+    """Returns the types that a value may have. An integer counts as a number."""
     types = _TYPES
     for schema in conjunction:
         if "type" in schema:
@@ -164,7 +197,7 @@ def types_of(conjunction: Conjunction) -> frozenset[str]:
 
 
 def listed_values(conjunction: Conjunction) -> list[Any] | None:
-    """The values that a `const` or an `enum` leaves, if there is one."""
+    """Returns the values of the first `const` or `enum`, or None if there is none."""
     for schema in conjunction:
         if "const" in schema:
             return [schema["const"]]
@@ -173,10 +206,11 @@ def listed_values(conjunction: Conjunction) -> list[Any] | None:
     return None
 
 
-def _held_by(schema: Schema) -> Iterator[Any]:
-    for keyword in _ONE_SCHEMA:
+def _children(schema: Schema) -> Iterator[Any]:
+    """Yields whatever stands where the schema can directly hold a subschema."""
+    for keyword in _SCHEMA_KEYWORDS:
         yield schema.get(keyword)
-    for keyword in _SCHEMA_LISTS:
+    for keyword in _LIST_KEYWORDS:
         yield from list_at(schema, keyword)
-    for keyword in _SCHEMA_MAPS:
+    for keyword in _MAP_KEYWORDS:
         yield from map_at(schema, keyword).values()

@@ -1,4 +1,6 @@
-"""Restates the keywords of one subschema that llguidance lacks, or refuses them by name."""
+"""Restates the keywords that llguidance lacks, or refuses them by name."""
+
+from typing import NamedTuple
 
 from typica.grammars.json_schema.document import (
     Conjunction,
@@ -35,23 +37,27 @@ _ANNOTATIONS = (
 )
 
 
+class _AllowedNames(NamedTuple):
+    """The keys that a `propertyNames` allows. The empty pattern allows any key."""
+
+    names: list[str]
+    patterns: list[str]
+
+
 def rewrite_keywords(schema: Schema, document: Document) -> None:
+    """Rewrites the keywords of one subschema in place."""
     if schema.get("uniqueItems") is False or schema.get("maxItems") in (0, 1):
         schema.pop("uniqueItems", None)
-    if schema.get("not") in ({}, True):  # how zod writes `never`
+    if schema.get("not") in ({}, True):  # This is how zod writes `never`.
         del schema["not"]
         schema["allOf"] = [False]
     _refuse_unsupported(schema)
-    # llguidance ignores these, but refuses them beside a recursive `$ref`.
-    for keyword in schema.keys() - document.pointer_steps:
-        if keyword in _ANNOTATIONS or keyword.startswith("x-"):
-            del schema[keyword]
+    _drop_annotations(schema, document)
     rewrite_numbers(schema)
     rewrite_string(schema)
     if "propertyNames" in schema:
-        _rewrite_property_names(
-            schema, document.conjunctions([schema.pop("propertyNames")])
-        )
+        ways = document.conjunctions([schema.pop("propertyNames")])
+        _restrict_keys(schema, _allowed_names(ways))
 
 
 def _refuse_unsupported(schema: Schema) -> None:
@@ -60,57 +66,70 @@ def _refuse_unsupported(schema: Schema) -> None:
             raise SchemaError(f"`{keyword}` is not supported")
 
 
-def _rewrite_property_names(schema: Schema, ways: list[Conjunction]) -> None:
-    """A list of names becomes `properties`, and any other limit `patternProperties`."""
-    names: list[str] = []
-    patterns = []
+def _drop_annotations(schema: Schema, document: Document) -> None:
+    # llguidance ignores annotations, but refuses them beside a recursive `$ref`.
+    for keyword in schema.keys() - document.pointer_steps:
+        if keyword in _ANNOTATIONS or keyword.startswith("x-"):
+            del schema[keyword]
+
+
+def _allowed_names(ways: list[Conjunction]) -> _AllowedNames:
+    """Turns each way to fit a `propertyNames` into a list of names or a pattern."""
+    allowed = _AllowedNames(names=[], patterns=[])
     for way in ways:
+        limits = []
+        name_lists = []
         for part in way:
             _refuse_unsupported(part)
-        limits = [
-            (keyword, part[keyword])
-            for part in way
-            for keyword in _STRING_LIMITS
-            if keyword in part
-        ]
-        lists = [
-            values for part in way if (values := listed_values((part,))) is not None
-        ]
-        if len(dict(limits)) < len(limits) or len(lists) > 1 or (lists and limits):
+            limits += [(key, part[key]) for key in _STRING_LIMITS if key in part]
+            values = listed_values((part,))
+            if values is not None:
+                name_lists.append(values)
+        merged_limits = dict(limits)
+        repeats_a_limit = len(merged_limits) < len(limits)
+        if repeats_a_limit or len(name_lists) > 1 or (name_lists and limits):
             raise SchemaError("`propertyNames` combines several limits")
-        if lists:
-            names += [name for name in lists[0] if isinstance(name, str)]
+        if name_lists:
+            names = [name for name in name_lists[0] if isinstance(name, str)]
+            allowed.names.extend(names)
         else:
-            patterns.append(_as_pattern(dict(limits)))
+            allowed.patterns.append(_as_pattern(merged_limits))
+    return allowed
 
-    values = schema.get("additionalProperties", True)
-    if "" in patterns:  # any name will do
+
+def _restrict_keys(schema: Schema, allowed: _AllowedNames) -> None:
+    """States the allowed keys as `properties` and `patternProperties`."""
+    value_schema = schema.get("additionalProperties", True)
+    allows_any_key = "" in allowed.patterns
+    if allows_any_key:
         if "properties" not in schema and "patternProperties" not in schema:
-            schema["additionalProperties"] = values
+            schema["additionalProperties"] = value_schema
         return
-    if "patternProperties" in schema or (patterns and map_at(schema, "properties")):
-        raise SchemaError(
-            "`propertyNames` limits the names beside `properties` or `patternProperties`"
-        )
     declared = map_at(schema, "properties")
-    allowed = set(names)
-    schema["properties"] = {
-        name: declared[name] for name in declared if name in allowed
-    }
-    schema["properties"] |= {name: declared.get(name, values) for name in names}
-    if patterns:
-        schema["patternProperties"] = {
-            "|".join(f"(?:{pattern})" for pattern in patterns): values
-        }
+    if "patternProperties" in schema or (allowed.patterns and declared):
+        raise SchemaError(
+            "`propertyNames` limits the names "
+            "beside `properties` or `patternProperties`"
+        )
+    # The declared properties come first, and keep their order.
+    names = set(allowed.names)
+    properties = {name: declared[name] for name in declared if name in names}
+    for name in allowed.names:
+        properties.setdefault(name, value_schema)
+    schema["properties"] = properties
+    if allowed.patterns:
+        any_pattern = "|".join(f"(?:{pattern})" for pattern in allowed.patterns)
+        schema["patternProperties"] = {any_pattern: value_schema}
     schema["additionalProperties"] = False
 
 
 def _as_pattern(limits: Schema) -> str:
+    """Returns one pattern for the limits on a string. It is empty if there are none."""
     rewrite_string(limits)
     if limits.keys() <= {"pattern"}:
         return str(limits.get("pattern", ""))
     if limits.keys() <= {"minLength", "maxLength"}:
-        return (
-            rf"^[\s\S]{{{limits.get('minLength', 0)},{limits.get('maxLength', '')}}}$"
-        )
+        shortest = limits.get("minLength", 0)
+        longest = limits.get("maxLength", "")
+        return rf"^[\s\S]{{{shortest},{longest}}}$"
     raise SchemaError("`propertyNames` has limits that make no single pattern")
