@@ -3,11 +3,15 @@
 import { askForKey, storedKey } from "./key.js";
 
 export const COMPLETIONS = "v1/completions";
+const DATA_PREFIX = "data: ";
 
-/** A GET, or a POST if there is a body. Paths are relative, so that a proxy may add a prefix. */
+/**
+ * Returns the reply to a POST of the body, or to a GET if there is no body. Paths are
+ * relative, so that a proxy may add a prefix.
+ */
 export async function call(path, body, signal) {
   const response = await send(path, body, signal);
-  return response.json().catch(connectionLost);
+  return response.json().catch(throwConnectionError);
 }
 
 /** Yields the choice of each event of a streamed completion. */
@@ -22,33 +26,52 @@ export async function* streamCompletion(body, signal) {
   throw new Error("The reply broke off before its end.");
 }
 
+/** Returns a successful response. If the server wants a key, it asks for one. */
 async function send(path, body, signal) {
-  const request = body && { method: "POST", body: JSON.stringify(body) };
-  const response = await fetch(path, { ...request, headers: headers(), signal }).catch(connectionLost);
+  const request = { headers: headers(), signal };
+  if (body) {
+    request.method = "POST";
+    request.body = JSON.stringify(body);
+  }
+  const response = await fetch(path, request).catch(throwConnectionError);
   if (response.ok) return response;
-  if (response.status === 401 && (await askForKey())) return send(path, body, signal);
-  const refusal = await response.json().catch(() => null); // a proxy's error page is not JSON
-  throw new Error(refusal?.error?.message ?? `The server answered with status ${response.status}.`);
+  if (response.status === 401) {
+    const hasNewKey = await askForKey();
+    if (hasNewKey) return send(path, body, signal);
+  }
+  // A proxy's error page is not JSON.
+  const refusal = await response.json().catch(() => null);
+  const fallback = `The server answered with status ${response.status}.`;
+  throw new Error(refusal?.error?.message ?? fallback);
 }
 
 function headers() {
-  // A header holds bytes, and the server expects those of UTF-8.
-  const key = String.fromCharCode(...new TextEncoder().encode(storedKey() ?? ""));
-  return { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const result = { "Content-Type": "application/json" };
+  const key = storedKey();
+  if (key) {
+    // A header holds bytes, and the server expects those of UTF-8.
+    const bytes = new TextEncoder().encode(key);
+    result.Authorization = `Bearer ${String.fromCharCode(...bytes)}`;
+  }
+  return result;
 }
 
+/** Yields the data of each server-sent event in a response. */
 async function* eventData(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
+  let unfinishedLine = "";
   while (true) {
-    const { done, value } = await reader.read().catch(connectionLost);
+    const { done, value } = await reader.read().catch(throwConnectionError);
     if (done) return;
-    const lines = (unfinished + value).split("\n");
-    unfinished = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length));
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith(DATA_PREFIX)) yield line.slice(DATA_PREFIX.length);
+    }
   }
 }
 
-function connectionLost(error) {
-  throw error.name === "AbortError" ? error : new Error("The server cannot be reached. Is it still running?");
+function throwConnectionError(error) {
+  if (error.name === "AbortError") throw error;
+  throw new Error("The server cannot be reached. Is it still running?");
 }

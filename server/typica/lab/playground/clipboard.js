@@ -1,4 +1,4 @@
-// Buttons that copy.
+// Makes buttons copy text to the clipboard.
 
 const CONFIRMATION_MS = 1500;
 
@@ -9,14 +9,18 @@ export function copyOnClick(button, makeText) {
     try {
       await navigator.clipboard.writeText(text);
     } catch {
-      return offerByHand(text); // plain HTTP to another machine has no clipboard
+      // A page that comes from another machine over plain HTTP has no clipboard.
+      showCopyDialog(text);
+      return;
     }
     button.textContent = "Copied";
-    setTimeout(() => (button.textContent = label), CONFIRMATION_MS);
+    setTimeout(() => {
+      button.textContent = label;
+    }, CONFIRMATION_MS);
   };
 }
 
-function offerByHand(text) {
+function showCopyDialog(text) {
   const dialog = document.querySelector("#copy-dialog");
   const box = dialog.querySelector("textarea");
   box.value = text;

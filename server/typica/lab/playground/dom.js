@@ -1,22 +1,35 @@
-// Builds nodes. Strings become text nodes, so nothing from a prompt or a model is ever read as markup.
+// Builds DOM nodes. Strings become text nodes, so nothing from a prompt or a model is
+// ever read as markup.
 
-export const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
 
-export const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+export function html(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+export function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS(SVG_NAMESPACE, tag), attributes, children);
+}
 
 function fill(node, { style = {}, ...attributes } = {}, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  // The page's security policy forbids a style attribute, but not this.
-  for (const [name, value] of Object.entries(style)) node.style.setProperty(name, value);
+  for (const [name, value] of Object.entries(attributes)) {
+    node.setAttribute(name, value);
+  }
+  // The page's security policy forbids a `style` attribute, but allows `setProperty`.
+  for (const [name, value] of Object.entries(style)) {
+    node.style.setProperty(name, value);
+  }
   node.append(...children);
   return node;
 }
 
-export const row = (attributes, cells) => html("tr", attributes, ...cells.map((cell) => html("td", {}, cell)));
+export function tableRow(attributes, contents) {
+  const cells = contents.map((content) => html("td", {}, content));
+  return html("tr", attributes, ...cells);
+}
 
-/** Runs `work`, and words its failure in `place`. Being aborted is no failure. */
-export async function reportingTo(place, work) {
+/** Runs `work`, and shows its error in `place`. Being aborted is not an error. */
+export async function showingErrorsIn(place, work) {
   place.textContent = "";
   try {
     await work();

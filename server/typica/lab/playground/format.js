@@ -1,14 +1,25 @@
-// Numbers and tokens as people read them.
+// Formats numbers and tokens for people to read.
 
-export const signed = (value, digits = 2) =>
-  `${value < 0 ? "−" : value > 0 ? "+" : ""}${Math.abs(value).toFixed(digits)}`;
+const WHITESPACE_MARKS = { " ": "·", "\n": "↵", "\r": "␍", "\t": "⇥" };
 
-export const percent = (share) =>
-  share < 1e-5 ? "<0.001%" : `${(share * 100).toLocaleString("en", { maximumSignificantDigits: 2 })}%`;
+export function signed(value, digits = 2) {
+  const magnitude = Math.abs(value).toFixed(digits);
+  if (value < 0) return `−${magnitude}`;
+  if (value > 0) return `+${magnitude}`;
+  return magnitude;
+}
 
-export const tokenCount = (count) => `${count.toLocaleString("en")} ${count === 1 ? "token" : "tokens"}`;
+export function percent(share) {
+  if (share < 1e-5) return "<0.001%";
+  const number = (share * 100).toLocaleString("en", { maximumSignificantDigits: 2 });
+  return `${number}%`;
+}
 
-const MARKS = { " ": "·", "\n": "↵", "\r": "␍", "\t": "⇥" };
+export function tokenCount(count) {
+  const noun = count === 1 ? "token" : "tokens";
+  return `${count.toLocaleString("en")} ${noun}`;
+}
 
-/** A token with its white space made visible. */
-export const spelt = (token) => token.replace(/[ \n\r\t]/g, (space) => MARKS[space]);
+export function withVisibleWhitespace(token) {
+  return token.replace(/[ \n\r\t]/g, (space) => WHITESPACE_MARKS[space]);
+}

@@ -1,16 +1,20 @@
-// The API key: asked for when the server wants one, and kept for as long as the tab.
+// Asks for the API key when the server wants one, and keeps it until the tab is closed.
 
 const STORAGE_NAME = "typica-key";
 const dialog = document.querySelector("#key-dialog");
 const input = dialog.querySelector("input");
-let question = null;
+let pendingAnswer = null;
 
 export const storedKey = () => sessionStorage.getItem(STORAGE_NAME);
 
-/** Resolves to whether a key was given. Requests that are refused together share one question. */
+/**
+ * Opens the dialog, and resolves to whether a key was given. Requests that are refused
+ * together share one dialog.
+ */
 export function askForKey() {
-  question ??= new Promise((resolve) => {
-    dialog.querySelector(".error").textContent = storedKey() ? "The server refused that key." : "";
+  pendingAnswer ??= new Promise((resolve) => {
+    const error = storedKey() ? "The server refused that key." : "";
+    dialog.querySelector(".error").textContent = error;
     let isGiven = false;
     dialog.onsubmit = () => {
       sessionStorage.setItem(STORAGE_NAME, input.value.trim());
@@ -18,10 +22,10 @@ export function askForKey() {
     };
     dialog.onclose = () => {
       input.value = "";
-      question = null;
+      pendingAnswer = null;
       resolve(isGiven);
     };
     dialog.showModal();
   });
-  return question;
+  return pendingAnswer;
 }

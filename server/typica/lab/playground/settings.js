@@ -1,40 +1,55 @@
-// A lane's sliders, and the line under them that explains the one in use.
+// Shows a lane's sliders, and a hint under them that explains the one in use.
 
 import { idleFields } from "./fields.js";
 import { Slider } from "./slider.js";
 
+/** Holds the sliders of one lane. `start` has the values that do not begin as off. */
 export class Settings {
   #sliders;
   #hint;
 
   constructor(root, fields, start, onChange) {
     const change = () => {
-      this.#explain();
+      this.#updateHint();
       onChange();
     };
-    this.#sliders = fields.map((field) => new Slider(field, start[field.name] ?? field.off, change));
+    this.#sliders = fields.map((field) => {
+      const value = start[field.name] ?? field.offValue;
+      return new Slider(field, value, change);
+    });
     this.#hint = root.querySelector(".hint");
     const panel = root.querySelector(".sliders");
     panel.append(...this.#sliders.map(({ element }) => element));
     for (const event of ["focusin", "focusout", "pointerover", "pointerleave"]) {
-      panel.addEventListener(event, () => this.#explain());
+      panel.addEventListener(event, () => this.#updateHint());
     }
-    this.#explain();
+    this.#updateHint();
   }
 
-  /** All of them, even those that are off: without τ, the server would choose one for σ, λ or δ. */
+  /**
+   * Returns the value of every field, even of those that are off. If τ were left out,
+   * the server would choose one to go with σ, λ or δ.
+   */
   get values() {
-    return Object.fromEntries(this.#sliders.map(({ field, value }) => [field.name, value]));
+    const entries = this.#sliders.map(({ field, value }) => [field.name, value]);
+    return Object.fromEntries(entries);
   }
 
-  #explain() {
+  /** Dims the sliders that can have no effect, and explains the one in use. */
+  #updateHint() {
     const idle = idleFields(this.values);
-    for (const { element, field } of this.#sliders) element.classList.toggle("idle", idle.names.includes(field.name));
-    const fieldThatIs = (state) => this.#sliders.find(({ element }) => element.matches(state))?.field;
-    const field = fieldThatIs(":hover") ?? fieldThatIs(":focus-within");
-    this.#hint.textContent =
-      field && !idle.names.includes(field.name)
-        ? field.description
-        : idle.reason || "Point at a slider to read what it does.";
+    for (const { element, field } of this.#sliders) {
+      element.classList.toggle("idle", idle.names.includes(field.name));
+    }
+    const field = this.#fieldMatching(":hover") ?? this.#fieldMatching(":focus-within");
+    if (field && !idle.names.includes(field.name)) {
+      this.#hint.textContent = field.description;
+    } else {
+      this.#hint.textContent = idle.reason || "Point at a slider to read what it does.";
+    }
+  }
+
+  #fieldMatching(selector) {
+    return this.#sliders.find(({ element }) => element.matches(selector))?.field;
   }
 }
