@@ -41,7 +41,7 @@ def browser():
 
 @contextmanager
 def visit(browser, server):
-    """Any visit fails on an uncaught error, a breach of the page's policy or a request to elsewhere."""
+    """Opens the page. An uncaught error, policy breach or outside request fails it."""
     faults = []
     permissions = ["clipboard-read", "clipboard-write"]
     with browser.new_context(
@@ -224,9 +224,8 @@ def test_an_answer_about_an_earlier_token_is_dropped(page):
     for position in (0, 1):
         tokens(page).nth(position).click()
     held[0].continue_()
-    wait_for(
-        lambda: page.title() and len(held) == 2
-    )  # Playwright delivers events only during a call
+    # Playwright delivers events only during a call.
+    wait_for(lambda: page.title() and len(held) == 2)
     expect(page.locator(".details")).to_be_hidden()
     held[1].continue_()
     expect(page.locator(".drawn")).to_contain_text("token 2 of A")

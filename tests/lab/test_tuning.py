@@ -54,7 +54,7 @@ def toy_measures(typical_p, typical_p_sigma, typical_p_lambda, typical_p_delta):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_search_sees_through_noise(seed):
-    """A trial errs by about a unit in each measure, and a round's passages add half as much."""
+    """A trial errs by about a unit in each measure, and a round adds half as much."""
     random, spread = np.random.default_rng(seed), np.array([0.1, 0.02, 0.005, 0.2])
 
     def run_trials(_, candidates):

@@ -1,4 +1,4 @@
-"""What `typica analyze` and `typica tune` show at the terminal."""
+"""Lays out what `typica analyze` and `typica tune` show at the terminal."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,34 +27,33 @@ _BAR_WIDTH = 50
 
 
 def summary_view(title: str, summary: Summary, ascii_only: bool) -> Group:
-    percentiles = (
+    """Lays out the statistics of one text, above a histogram of its deviations."""
+    mean = f"mean {summary.mean_deviation:+.2f}"
+    spread = f"spread {summary.deviation_spread:.2f}"
+    percentiles = [
         f"p{rank} {value:+.1f}" for rank, value in summary.deviation_percentiles.items()
-    )
-    distinct = (
+    ]
+    distinct = [
         f"{n}-grams {share:.1%}" for n, share in summary.distinct_ngrams.items()
-    )
+    ]
     figures = Table.grid(padding=(0, 2))
     figures.add_row("tokens", f"{summary.tokens:,}")
     figures.add_row("perplexity", f"{summary.perplexity:,.1f}")
-    figures.add_row(
-        "deviation",
-        f"mean {summary.mean_deviation:+.2f}, spread {summary.deviation_spread:.2f}",
-    )
+    figures.add_row("deviation", f"{mean}, {spread}")
     figures.add_row("", ", ".join(percentiles))
     figures.add_row("REP", f"{summary.rep:.3f}")
     figures.add_row("distinct", ", ".join(distinct))
-    histogram = _histogram(summary.histogram, "#" if ascii_only else "█")
+    histogram = _histogram_table(summary.histogram, "#" if ascii_only else "█")
     return Group(Text(title, "bold"), figures, "", histogram, "")
 
 
-def _histogram(histogram: Histogram, block: str) -> Table:
-    """A row for each nat, which is two of the bins."""
-    counts, edges = (
-        np.reshape(histogram.counts, (-1, 2)).sum(axis=1),
-        histogram.edges[::2],
-    )
+def _histogram_table(histogram: Histogram, block: str) -> Table:
+    """Draws a row for each nat, which is two of the histogram's bins."""
+    counts = np.reshape(histogram.counts, (-1, 2)).sum(axis=1)
+    edges = histogram.edges[::2]
     labels = [f"{low:.0f} to {low + 1:2.0f}" for low in edges[:-1]]
-    labels[0], labels[-1] = f"below {edges[1]:.0f}", f"above {edges[-2]:.0f}"
+    labels[0] = f"below {edges[1]:.0f}"
+    labels[-1] = f"above {edges[-2]:.0f}"
     table = Table(
         Column("deviation", justify="right"),
         Column("share", justify="right"),
@@ -63,80 +62,90 @@ def _histogram(histogram: Histogram, block: str) -> Table:
     )
     for label, low, count in zip(labels, edges, counts, strict=False):
         bar = block * round(_BAR_WIDTH * count / counts.max())
-        table.add_row(
-            label,
-            f"{count / counts.sum():.1%}",
-            Text(bar, "blue" if low < 0 else "yellow"),
-        )
+        colour = "blue" if low < 0 else "yellow"
+        share = count / counts.sum()
+        table.add_row(label, f"{share:.1%}", Text(bar, colour))
     return table
 
 
 @contextmanager
 def progress_on(console: Console) -> Iterator[OnProgress]:
-    """A bar at a terminal, and a line for each stage in a log."""
+    """Shows progress as a bar at a terminal, or as a line for each stage in a log."""
     columns = (
         "{task.description}",
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_interactive
-    ) as bar:
+    is_log = not console.is_interactive
+    with Progress(*columns, console=console, transient=True, disable=is_log) as bar:
         task = bar.add_task("Reading", total=None)
-        stages: dict[str, int] = {}
+        first_count_of_stage: dict[str, int] = {}
 
         def show(stage: str, done: int, total: int) -> None:
             bar.update(task, description=stage, completed=done, total=total)
-            if bar.disable and stages.setdefault(stage, done) == done:
+            # Many threads report, and `setdefault` lets only one of them be the first.
+            first_count = first_count_of_stage.setdefault(stage, done)
+            if is_log and done == first_count:
                 console.print(f"{done / total:4.0%} {stage}")
 
         yield show
 
 
 def tuning_view(tuning: Tuning) -> Group:
+    """Compares the tuned settings with the baselines and the author, with a sample."""
     author = resampled_means(tuning.author)
     means = {name: resampled_means(rows) for name, rows in tuning.measures.items()}
-    distances = {name: distance(resampled, author) for name, resampled in means.items()}
-
-    measures = Table(
-        "", "mean deviation", "REP", f"tail (above +{TAIL_FROM:g})", box=None
-    )
-    for name, resampled in {"the author": author, **means}.items():
-        measures.add_row(name, *measure_cells(resampled))
-    ranking = Table("", "distance", f"beyond {TUNED}", "perplexity", box=None)
-    ranking.add_row("the author", "", "", perplexity_cell(author))
-    for name, resampled in distances.items():
-        beyond = (
-            "" if name == TUNED else with_interval(resampled - distances[TUNED], "+.1f")
-        )
-        ranking.add_row(
-            name, with_interval(resampled, ".1f"), beyond, perplexity_cell(means[name])
-        )
+    prompt = (_printable(tuning.sample_prompt), "dim")
+    sample = Text.assemble(prompt, " >>", _printable(tuning.sample), "\n")
     return Group(
         f"\nOn {len(tuning.author)} held-out passages, with 95% intervals:\n",
-        measures,
+        _measures_table(author, means),
         "",
-        ranking,
-        "\nThese figures do not judge sense, so read some. The tuned text starts at >>:\n",
-        Text.assemble(
-            (_printable(tuning.sample_prompt), "dim"),
-            " >>",
-            _printable(tuning.sample),
-            "\n",
-        ),
+        _distances_table(author, means),
+        "\nThese figures do not judge sense, so read some. "
+        "The tuned text starts at >>:\n",
+        sample,
     )
+
+
+def _measures_table(author: Floats, means: dict[str, Floats]) -> Table:
+    tail_heading = f"tail (above +{TAIL_FROM:g})"
+    table = Table("", "mean deviation", "REP", tail_heading, box=None)
+    table.add_row("the author", *measure_cells(author))
+    for name, resampled in means.items():
+        table.add_row(name, *measure_cells(resampled))
+    return table
+
+
+def _distances_table(author: Floats, means: dict[str, Floats]) -> Table:
+    table = Table("", "distance", f"beyond {TUNED}", "perplexity", box=None)
+    table.add_row("the author", "", "", perplexity_cell(author))
+    tuned_distances = distance(means[TUNED], author)
+    for name, resampled in means.items():
+        distances = distance(resampled, author)
+        distance_cell = with_interval(distances, ".1f")
+        beyond_cell = ""
+        if name != TUNED:
+            beyond_cell = with_interval(distances - tuned_distances, "+.1f")
+        table.add_row(name, distance_cell, beyond_cell, perplexity_cell(resampled))
+    return table
 
 
 def measure_cells(resampled: Floats) -> list[str]:
-    formats = {DEVIATION: "+.2f", REP: ".3f", TAIL: ".1%"}
-    return [with_interval(resampled[:, place], spec) for place, spec in formats.items()]
+    """Formats the mean deviation, REP and tail of `resampled_means`, with intervals."""
+    return [
+        with_interval(resampled[:, DEVIATION], "+.2f"),
+        with_interval(resampled[:, REP], ".3f"),
+        with_interval(resampled[:, TAIL], ".1%"),
+    ]
 
 
 def perplexity_cell(resampled: Floats) -> str:
+    """Formats the perplexity of `resampled_means`, with its interval."""
     return with_interval(np.exp(resampled[:, SURPRISAL]), ".0f")
 
 
 def _printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Replaces line breaks, and anything else that a terminal obeys, with spaces."""
     return "".join(character if character.isprintable() else " " for character in text)

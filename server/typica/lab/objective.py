@@ -1,9 +1,13 @@
-"""What is measured on a continuation, and how far that puts it from the author's text.
+"""Measures a continuation, and says how far it is from the author's own text.
 
-Sampling with no filter has a mean deviation of zero, near an author's, but only because its dull tokens
-are offset by very unlikely ones drawn blind. An author's rare words are chosen. So the mean deviation
-and REP are held against the author's, and the tail against zero. Text that has lost its way can hide
-its tail behind a rising entropy, so surprisal beyond the author's counts too.
+There are four *measures*: the mean deviation, REP, the mean surprisal, and the *tail*,
+which is the share of tokens whose deviation is above `TAIL_FROM`.
+
+Sampling with no filter has a mean deviation of zero, which is near an author's. But
+that is only because its dull tokens are offset by very unlikely ones drawn by chance,
+whereas an author chooses rare words. So the mean deviation and REP are compared with
+the author's, and the tail with zero. Text that has lost its way can hide its tail
+behind a rising entropy, so any surprisal beyond the author's counts too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,49 +20,62 @@ from typica.lab.summary import repetition
 
 Floats = NDArray[np.float64]
 
-DEVIATION, REP, TAIL, SURPRISAL = range(4)
-"""The places on the last axis of an array of measures."""
+# These index the last axis of an array of measures.
+DEVIATION = 0
+REP = 1
+TAIL = 2
+SURPRISAL = 3
 
-TAIL_FROM = 3.0  # nats of deviation: twenty times less likely than is typical
-DEVIATION_UNIT, REP_UNIT, TAIL_UNIT, SURPRISAL_UNIT = 0.1, 0.02, 0.01, 0.2
+# A token with this deviation, in nats, is twenty times less likely than is typical.
+TAIL_FROM = 3.0
+
+# Each of these differences in a measure counts as a distance of 1.
+DEVIATION_UNIT = 0.1
+REP_UNIT = 0.02
+TAIL_UNIT = 0.01
+SURPRISAL_UNIT = 0.2
+
 _RESAMPLES = 2000
 
 
 def measure(continuations: Iterable[Sequence[ScoredToken]]) -> Floats:
-    """A row for each."""
-    return np.array(
-        [
-            [
-                np.mean([token["deviation"] for token in tokens]),
-                repetition([token["token"] for token in tokens]),
-                np.mean([token["deviation"] > TAIL_FROM for token in tokens]),
-                np.mean([token["surprisal"] for token in tokens]),
-            ]
-            for tokens in continuations
-        ]
-    )
+    """Returns a row of the four measures for each continuation."""
+    return np.array([_measure_one(tokens) for tokens in continuations])
+
+
+def _measure_one(tokens: Sequence[ScoredToken]) -> Floats:
+    deviations = np.array([token["deviation"] for token in tokens])
+    row = np.empty(4)
+    row[DEVIATION] = deviations.mean()
+    row[REP] = repetition([token["token"] for token in tokens])
+    row[TAIL] = np.count_nonzero(deviations > TAIL_FROM) / len(tokens)
+    row[SURPRISAL] = np.mean([token["surprisal"] for token in tokens])
+    return row
 
 
 def distance(measures: Floats, author: Floats) -> Floats:
+    """Returns the distance of each row of measures from the author's."""
     gap = measures - author
-    return np.sqrt(
-        (gap[..., DEVIATION] / DEVIATION_UNIT) ** 2
-        + (gap[..., REP] / REP_UNIT) ** 2
-        + (measures[..., TAIL] / TAIL_UNIT) ** 2
-        + (gap[..., SURPRISAL].clip(min=0) / SURPRISAL_UNIT) ** 2
-    )
+    deviation = gap[..., DEVIATION] / DEVIATION_UNIT
+    rep = gap[..., REP] / REP_UNIT
+    tail = measures[..., TAIL] / TAIL_UNIT
+    excess_surprisal = gap[..., SURPRISAL].clip(min=0) / SURPRISAL_UNIT
+    return np.sqrt(deviation**2 + rep**2 + tail**2 + excess_surprisal**2)
 
 
 def resampled_means(rows: Floats) -> Floats:
-    """The mean of `rows`, and after it the bootstrap's means.
+    """Returns the mean of the rows, followed by the mean of each bootstrap resample.
 
-    The draws depend only on the number of rows, so differences between texts of the same passages are paired.
+    The resamples depend only on the number of rows. So two sets of continuations of the
+    same passages are resampled alike, and the differences between them are paired.
     """
-    draws = np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))
-    return np.vstack([rows.mean(axis=0), rows[draws].mean(axis=1)])
+    random = np.random.default_rng(0)
+    resamples = random.integers(len(rows), size=(_RESAMPLES, len(rows)))
+    return np.vstack([rows.mean(axis=0), rows[resamples].mean(axis=1)])
 
 
 def with_interval(resampled: Floats, spec: str) -> str:
-    """A figure and its 95% interval, from any function of `resampled_means`."""
+    """Formats a figure and its 95% interval, from any function of `resampled_means`."""
+    estimate = resampled[0]
     low, high = np.percentile(resampled[1:], [2.5, 97.5])
-    return f"{resampled[0]:{spec}} ({low:{spec}}, {high:{spec}})"
+    return f"{estimate:{spec}} ({low:{spec}}, {high:{spec}})"

@@ -1,7 +1,8 @@
-"""Finds the τ, σ, λ and δ with the least distance, from noisy trials.
+"""Searches for the τ, σ, λ and δ whose text is nearest to the author's.
 
-A trial on a few passages says little. But the measures change smoothly with the settings, so a Gaussian
-process lets every trial inform its neighbours. Each round tries the settings that it now rates best.
+A *trial* measures one setting on a few passages, so it is noisy and says little. But
+the measures change smoothly with the settings, so a Gaussian process lets every trial
+inform its neighbours. Each round tries some of the settings that now look best.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,61 +20,70 @@ GRID = {
     "typical_p_lambda": np.linspace(1, 3, 9),
     "typical_p_delta": np.linspace(-0.2, 1, 13),
 }
-_LAST_SHARE = 0.01  # of the grid, that the last round draws from
+# A round draws from the best share of the grid. The share shrinks from 1 to this.
+_LAST_SHARE = 0.01
 
-# The process's constants. Each side of the grid has length 1, and each measure has variance 1.
-_REACH = 0.8
+# These are the constants of the Gaussian process, for a grid whose sides have length 1
+# and measures that have variance 1.
+_LENGTH_SCALE = 0.8
 _ROUND_VARIANCE = 0.3
 _NOISE_VARIANCE = 0.03
 
 Trials = Callable[[int, Sequence[Sampling]], Floats]
-"""From a round's number and its candidates to a row of mean measures for each."""
+"""Takes a round's number and its candidates, and returns the mean measures of each."""
 
 
 def search(
     run_trials: Trials, author: Floats, candidates_per_round: int, seed: int
 ) -> Sampling:
+    """Returns the setting on the grid that is expected to come nearest to `author`."""
     settings = np.array(list(product(*GRID.values()))).round(2)
+    # A point is a setting with each of its fields scaled to lie between 0 and 1.
     points = (settings - settings.min(axis=0)) / np.ptp(settings, axis=0)
 
-    def sampling(index: int) -> Sampling:
+    def sampling_at(index: int) -> Sampling:
         return dict(zip(GRID, settings[index].tolist(), strict=True))
 
     random = np.random.default_rng(seed)
     ranking = np.arange(len(points))
-    tried, results = [], []
+    tried: list[int] = []
+    round_numbers: list[int] = []
+    results = []
     for number, share in enumerate(np.geomspace(1, _LAST_SHARE, ROUNDS)):
-        tried.append(
-            random.choice(ranking[: int(share * len(ranking))], candidates_per_round)
-        )
-        results.append(run_trials(number, list(map(sampling, tried[-1]))))
-        rounds = np.arange(number + 1).repeat(candidates_per_round)
+        best = ranking[: int(share * len(ranking))]
+        chosen = random.choice(best, candidates_per_round).tolist()
+        candidates = [sampling_at(index) for index in chosen]
+        results.append(run_trials(number, candidates))
+        tried += chosen
+        round_numbers += [number] * len(chosen)
         expected = _predict(
-            points, points[np.concatenate(tried)], rounds, np.vstack(results)
+            points, points[tried], np.array(round_numbers), np.vstack(results)
         )
         ranking = np.argsort(distance(expected, author), kind="stable")
-    return sampling(ranking[0])
+    return sampling_at(ranking[0])
 
 
 def _predict(
-    points: Floats, tried: Floats, rounds: np.ndarray, results: Floats
+    points: Floats, tried: Floats, round_numbers: np.ndarray, results: Floats
 ) -> Floats:
-    """The measures to expect at `points`. A round's passages move all of its trials, which is set aside."""
-    same_round = rounds[:, None] == rounds
-    covariance = (
-        _likeness(tried, tried)
-        + _ROUND_VARIANCE * same_round
-        + _NOISE_VARIANCE * np.eye(len(tried))
-    )
-    weights = np.linalg.solve(covariance, results - results.mean(axis=0))
-    in_average_round = _likeness(points, tried) + _ROUND_VARIANCE * same_round.mean(
-        axis=0
-    )
-    return results.mean(axis=0) + in_average_round @ weights
+    """Returns the measures to expect at `points`, given the results at those `tried`.
+
+    The passages of a round shift all of its results alike. The process models that
+    shift, and predicts for an average round.
+    """
+    is_same_round = round_numbers[:, None] == round_numbers
+    round_covariance = np.where(is_same_round, _ROUND_VARIANCE, 0.0)
+    noise_covariance = _NOISE_VARIANCE * np.eye(len(tried))
+    covariance = _rbf_kernel(tried, tried) + round_covariance + noise_covariance
+    mean = results.mean(axis=0)
+    weights = np.linalg.solve(covariance, results - mean)
+    cross_covariance = _rbf_kernel(points, tried) + round_covariance.mean(axis=0)
+    return mean + cross_covariance @ weights
 
 
-def _likeness(rows: Floats, columns: Floats) -> Floats:
-    squared_gaps = (
-        (rows**2).sum(axis=1)[:, None] + (columns**2).sum(axis=1) - 2 * rows @ columns.T
-    )
-    return np.exp(-squared_gaps / (2 * _REACH**2))
+def _rbf_kernel(rows: Floats, columns: Floats) -> Floats:
+    """Returns the covariance of each point in `rows` with each point in `columns`."""
+    row_squares = (rows**2).sum(axis=1)[:, None]
+    column_squares = (columns**2).sum(axis=1)
+    squared_distances = row_squares + column_squares - 2 * rows @ columns.T
+    return np.exp(-squared_distances / (2 * _LENGTH_SCALE**2))
