@@ -1,6 +1,7 @@
 """No grammar, and no accident of the trial process, harms another grammar."""
 
 import shutil
+import subprocess
 import sys
 
 import psutil
@@ -85,6 +86,27 @@ def test_a_trial_process_that_cannot_start_fails_only_that_request(
         compiler.compile(WORD)
     assert refusal.value.status == 503
     assert compiler.compile(WORD).failure is None
+
+
+def modules_imported_by(arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    result = subprocess.run(command, input="", capture_output=True, text=True)
+    return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_the_trial_process_imports_only_what_it_needs(compiler):
+    compiler.compile(WORD)
+    _, *arguments = compiler._resources.quick_trial._process.args
+    modules = modules_imported_by(arguments)
+    ours = {name for name in modules if name.partition(".")[0] == "typica"}
+    assert ours == {"typica", "typica.errors"}
+    assert modules.isdisjoint(["numpy", "torch"])
+
+
+def test_writing_grammars_does_not_import_torch():
+    modules = modules_imported_by(["-c", "import typica.grammars"])
+    assert "typica.grammars.rules" in modules
+    assert "torch" not in modules
 
 
 def test_an_unexpected_error_is_the_requests_own(compiler, monkeypatch):

@@ -118,8 +118,10 @@ class GrammarTrial:
 
 
 def _start_process() -> subprocess.Popen[bytes]:
+    # With `-m`, the process would first import the package's `__init__`, and with it
+    # all the code that writes grammars. `-P` keeps this folder off the import path.
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", __file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
