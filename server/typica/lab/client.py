@@ -18,6 +18,14 @@ _CONCURRENT_CALLS = 64  # This is enough to fill the server's batches.
 _MAX_CHARACTERS_PER_CALL = 1_000_000
 _ATTEMPTS_WHILE_BUSY = 60
 _SECONDS_BETWEEN_ATTEMPTS = 1
+# An error with one of these codes may not happen with a shorter text.
+_TOO_LARGE_CODES = (
+    "body_too_complex",
+    "body_too_large",
+    "limit_exceeded",
+    "memory_full",
+    "request_too_large",
+)
 
 
 class ScoredToken(TypedDict):
@@ -92,7 +100,7 @@ class Client:
         if response.status_code == httpx.codes.NOT_FOUND:
             raise self._not_typica_error()
         message = f"{self._url} refused: {reason}"
-        if "(--max-" in reason:
+        if reply["error"].get("code") in _TOO_LARGE_CODES:
             raise _TooLargeError(message)
         raise TypicaError(message)
 
