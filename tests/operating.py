@@ -1,4 +1,4 @@
-"""Holds a server still, so that tests of its limits and its shutdown need no luck with timing."""
+"""Holds a server still, so that tests of limits and shutdown need no lucky timing."""
 
 import json
 import socket
@@ -11,7 +11,11 @@ from tests.serving import wait_for
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 LONG_REPLY = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
-TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}<|end|>{% endfor %}"
+TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role }}: {{ message.content }}<|end|>"
+    "{% endfor %}"
+)
 
 
 def template_option(folder):
@@ -60,7 +64,7 @@ def read_events(response):
 
 
 def error_ending(response):
-    """The error with which a stream ends. Such a stream must not claim to be complete."""
+    """Returns the error that ends a stream, which must not claim to be complete."""
     events = read_events(response)
     assert "[DONE]" not in events
     return json.loads(events[-1])["error"]

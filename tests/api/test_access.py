@@ -9,7 +9,7 @@ import pytest
 from tests.operating import CHAT, COMPLETIONS
 from tests.serving import serve, wait_for
 from typica.api.metrics import Metrics
-from typica.api.request_log import RequestLog
+from typica.api.middleware.request_log import RequestLog
 
 KEY, OTHER_KEY = "first-key-8231", "second-key-5577"
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -180,13 +180,15 @@ def test_each_request_has_an_id_and_one_line(keyless):
     assert re.fullmatch("[0-9a-f]{16}", made_up)
     wait_for(
         lambda: re.search(
-            rf"POST /v1/completions 400 \d+ms id={made_up} code=invalid_value param=top_p\n",
+            rf"POST /v1/completions 400 \d+ms id={made_up} "
+            r"code=invalid_value param=top_p\n",
             keyless.log,
         )
     )
     [line] = [line for line in keyless.log.splitlines() if "mine.1" in line]
     assert re.search(
-        r" POST /v1/completions 200 \d+ms id=mine.1 prompt=1 cached=0 generated=1 complete$",
+        r" POST /v1/completions 200 \d+ms id=mine.1 "
+        r"prompt=1 cached=0 generated=1 complete$",
         line,
     )
 

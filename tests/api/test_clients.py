@@ -1,4 +1,4 @@
-"""Replays clients' requests, and checks the parts of each reply that the client reads."""
+"""Replays clients' requests, and checks the parts of each reply that they read."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ import pytest
 from tests.models import SMOL
 from tests.sampling.rows import sample, state
 from tests.serving import wait_for
-from typica.api.chat_schemas import ChatBody
-from typica.api.tokenizer_routes import TokenizeBody
+from typica.api.schemas.chat import ChatBody
+from typica.api.schemas.tokenizer import TokenizeBody
 from typica.errors import RequestError
 from typica.sampling.params import SamplingParams
 

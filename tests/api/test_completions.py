@@ -1,4 +1,4 @@
-"""/v1/completions on a real model, with a test for each fault that other servers have shipped."""
+"""/v1/completions on a real model, with the faults that other servers have shipped."""
 
 import itertools
 import json
@@ -276,7 +276,8 @@ def test_a_disconnect_stops_generation_and_frees_the_cache(smol, stream):
     cancelled = smol.metric('typica_finishes_total{reason="cancelled"}')
     with socket.create_connection(("127.0.0.1", urlsplit(smol.url).port)) as client:
         client.sendall(
-            f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_for(lambda: smol.metric("typica_kv_blocks_used"))
     wait_for(
@@ -359,7 +360,10 @@ def test_the_end_of_the_context(tiny_folder):
             ]
         )
 
-        text = "Longer than the context, so it is scored in windows that overlap by a quarter."
+        text = (
+            "Longer than the context, "
+            "so it is scored in windows that overlap by a quarter."
+        )
         analysed = [
             token["surprisal"]
             for token in server.ok("/v1/analyze", text=text)["tokens"]

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from typica.api.chat_schemas import ChatBody
-from typica.api.completions import CompletionBody
-from typica.api.foreign_fields import UNSUPPORTED
-from typica.api.unsupported_fields import accepted_names
+from typica.api.schemas.base import accepted_names
+from typica.api.schemas.chat import ChatBody
+from typica.api.schemas.completions import CompletionBody
+from typica.api.schemas.unsupported_fields import UNSUPPORTED
 
 PATH = "/v1/completions"
 

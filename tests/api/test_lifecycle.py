@@ -36,7 +36,8 @@ def test_sigterm_to_the_group_stops_admissions_and_lets_streams_finish(tiny_fold
             stream = open_stream(server.http)
             os.killpg(server.process.pid, signal.SIGTERM)
             wait_for(lambda: not is_listening(server))
-            server.process.terminate()  # as a wrapper in the group would, in passing it on
+            # A wrapper in the group would pass the signal on like this.
+            server.process.terminate()
             with pytest.raises(subprocess.TimeoutExpired):
                 server.process.wait(
                     1

@@ -79,7 +79,10 @@ def nested(depth):
 
 
 def head(length):
-    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
+    return (
+        f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\n"
+        f"Content-Length: {length}\r\n\r\n"
+    ).encode()
 
 
 def read_until_closed(connection):

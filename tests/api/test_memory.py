@@ -15,7 +15,8 @@ from tests.operating import (
     read_events,
 )
 from tests.serving import serve, wait_for
-from typica.api.memory import Account, ClientMemory
+from typica.api.errors import as_request_error
+from typica.api.memory.accounts import Account, ClientMemory
 from typica.errors import RequestError
 
 MB = 2**20
@@ -40,7 +41,10 @@ def server(running):
 
 def send(connection, body, missing=0):
     data = json.dumps(body).encode()
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data) + missing}\r\n\r\n"
+    head = (
+        f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\n"
+        f"Content-Length: {len(data) + missing}\r\n\r\n"
+    )
     connection.sendall(head.encode() + data)
 
 
@@ -171,9 +175,12 @@ class Client:
     def __init__(self, memory, reserved=0, held=0):
         self.endings = []
         self.account = Account(memory, lambda: self.endings.append("hung up"))
-        self.account.fail = lambda error: self.endings.append(error.status)
+        self.account.fail = self.fail
         self.account.reserve(0, reserved)
         self.account.hold(held)
+
+    def fail(self, failure):
+        self.endings.append(as_request_error(failure).status)
 
     def stall(self):
         self.account.writing_since = -1e9

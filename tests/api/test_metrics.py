@@ -1,4 +1,4 @@
-"""/metrics: its figures, its readers under deploy/, and what it shows after a short soak."""
+"""/metrics: its figures, its readers under deploy/, and its state after a soak."""
 
 import re
 from collections import Counter

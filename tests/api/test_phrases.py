@@ -1,4 +1,4 @@
-"""Banned strings and stop strings on a real model, whose vocabulary spells a phrase in many ways."""
+"""Banned and stop strings on a real model, which can spell a phrase in many ways."""
 
 import json
 

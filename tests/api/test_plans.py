@@ -1,11 +1,15 @@
-"""What the routes make of a request, for templates and vocabularies that no served model has."""
+"""What the planners make of a request, with templates that no served model has."""
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
 from tests.bpe_dropout.dropout_fixtures import metaspace
-from typica.api import chat, completions
-from typica.api.chat_schemas import ChatBody
+from typica.api.output.chat_writer import ChatWriter
+from typica.api.output.completion_writer import CompletionWriter
+from typica.api.planning import template_probes
+from typica.api.planning.chat import plan_chat
+from typica.api.schemas.chat import ChatBody
+from typica.api.schemas.completions import CompletionBody
 from typica.api.service import Service
 from typica.engine.messages import Ready, Token
 from typica.errors import RequestError
@@ -52,11 +56,18 @@ def thinker(template):
 
 
 def plan(service, **fields):
-    return chat._plan(ChatBody.model_validate({"messages": ASK} | fields), service)
+    body = ChatBody.model_validate({"messages": ASK} | fields)
+    return plan_chat(body, service, key_digest=b"")
+
+
+def engine_request(service, **fields):
+    return plan(service, **fields).request
 
 
 def prompt(service, **fields):
-    return service.vocabulary.decode(plan(service, **fields).prompts[0].tokens)
+    return service.vocabulary.decode(
+        engine_request(service, **fields).prompts[0].tokens
+    )
 
 
 def refused_field(service, **fields):
@@ -82,11 +93,11 @@ def test_with_no_switch_in_the_template_thinking_is_banned_or_the_field_is_refus
     fields,
 ):
     service = thinker(PLAIN)
-    assert plan(service, **fields).params.custom_token_bans == [
+    assert engine_request(service, **fields).params.custom_token_bans == [
         service.vocabulary.added_ids["<think>"]
     ]
     assert refused_field(thinker(PLAIN + "<think>\n"), **fields) in fields
-    assert plan(service_with(PLAIN), **fields).params.custom_token_bans == []
+    assert engine_request(service_with(PLAIN), **fields).params.custom_token_bans == []
 
 
 @pytest.mark.parametrize("fields", SWITCH_ON, ids=str)
@@ -112,7 +123,9 @@ def test_a_budget_for_thinking_is_refused(fields):
     ],
 )
 def test_the_thinking_can_be_left_out_of_the_reply(fields, shown):
-    [writer] = plan(thinker(PLAIN), **fields).writers
+    service = thinker(PLAIN)
+    [parser] = plan(service, **fields).parsers
+    writer = ChatWriter(parser, service.vocabulary, with_logprobs=False)
     deltas = [
         writer.token(Token(0, 0, 0, text, None))["delta"]
         for text in ("<think>", "Hm", "</think>", "So")
@@ -126,7 +139,7 @@ def test_the_thinking_can_be_left_out_of_the_reply(fields, shown):
 )
 @pytest.mark.parametrize("value", [-1, -2])
 def test_a_negative_limit_on_a_chat_is_the_context(name, value):
-    assert plan(service_with(PLAIN), **{name: value}).max_tokens == CONTEXT
+    assert engine_request(service_with(PLAIN), **{name: value}).max_tokens == CONTEXT
 
 
 @pytest.mark.parametrize(
@@ -148,7 +161,8 @@ def test_an_earlier_call_with_broken_arguments_lets_the_conversation_go_on(
 ):
     template = (
         "{% for m in messages %}{% for call in m.tool_calls or [] %}"
-        "{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }};{% endfor %}"
+        "{% for key, value in call.function.arguments.items() %}"
+        "{{ key }}={{ value }};{% endfor %}"
         "{% endfor %}{{ m.content }}{% endfor %}"
     )
     call = {
@@ -157,6 +171,56 @@ def test_an_earlier_call_with_broken_arguments_lets_the_conversation_go_on(
     }
     messages = [*ASK, call, {"role": "tool", "content": "Failed"}]
     assert prompt(service_with(template), messages=messages) == f"Why?{shown}Failed"
+
+
+def test_calls_become_text_where_the_template_only_mentions_them():
+    service = service_with("{# tool_calls are not shown #}" + PLAIN)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "now"}}]}
+    shown = prompt(service, messages=[*ASK, call])
+    assert shown == 'Why?{"name": "now", "arguments": {}}'
+
+
+@pytest.mark.parametrize(
+    ("instruction", "is_hermes"),
+    [
+        ("<tool_call>{...}</tool_call>", True),
+        ("<tool_call>{...}</tool_call>{# not <function=name> #}", True),
+        ("<tool_call><function=name></function></tool_call>", False),
+        ("[TOOL_CALLS]{# not <tool_call> #}", False),
+    ],
+)
+def test_the_format_of_calls_is_the_one_that_the_model_is_shown(instruction, is_hermes):
+    service = service_with("{% if tools %}" + instruction + "{% endif %}" + PLAIN)
+    assert template_probes.uses_hermes_calls(service.chat) == is_hermes
+
+
+@pytest.mark.parametrize(
+    ("template", "thinks"),
+    [
+        (PLAIN + "{{ '<think></think>' if enable_thinking is false }}", True),
+        (PLAIN.replace("m.content", "m.content.split('</think>')[-1]"), True),
+        (PLAIN + "{# no </think> here #}", False),
+    ],
+)
+def test_thinking_tags_that_are_not_tokens_are_found_by_their_use(template, thinks):
+    request = engine_request(service_with(template))
+    assert (request.thinking is not None) == thinks
+
+
+def test_a_switch_is_found_in_a_template_that_requires_a_system_message():
+    check = "{{ raise_exception('no system') if messages[0].role != 'system' }}"
+    service = service_with(check + PLAIN + "{{ enable_thinking }}")
+    assert template_probes.has_thinking_switch(service.chat)
+
+
+def test_only_the_first_call_is_shown_if_parallel_calls_are_off():
+    service = service_with("{{ tools | tojson }}<tool_call>" + PLAIN)
+    tool = {"type": "function", "function": {"name": "now"}}
+    [parser] = plan(service, tools=[tool], parallel_tool_calls=False).parsers
+    call = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+    parts = parser.feed(call * 2) + parser.finish()
+    assert [part.text for part in parts if part.kind == "call"] == ["now"]
+    assert "".join(part.text for part in parts if part.kind == "arguments") == "{}"
 
 
 @pytest.mark.parametrize("drawn", range(5))
@@ -168,8 +232,8 @@ def test_tokens_that_read_alike_each_keep_their_logprob(drawn):
         *past_the_vocabulary,
     ]
     alternatives = [(token, -1.0 - rank) for rank, token in enumerate(tokens)]
-    body = completions.CompletionBody(prompt="a", logprobs=5)
-    [writer] = completions._plan(body, service_with(None, tokenizer)).writers
+    body = CompletionBody(prompt="a", logprobs=5)
+    writer = CompletionWriter(body, [], "a", service_with(None, tokenizer).vocabulary)
     token, logprob = alternatives[drawn]
     logprobs = writer.token(Token(0, 0, token, "", Score(logprob, 1.0, alternatives)))[
         "logprobs"

@@ -88,7 +88,8 @@ def test_a_file_as_people_save_it(tmp_path, saved):
         ),
         (
             "[a]\ntypical_sigma = 1",
-            "preset 'a': 'typical_sigma' is not a sampling field. Did you mean typical_p_sigma",
+            "preset 'a': 'typical_sigma' is not a sampling field. "
+            "Did you mean typical_p_sigma",
         ),
         ("[a]\ntop_k = 1\nTOP_K = 2", "'TOP_K' is set twice"),
         ("typical_p = 0.5", "'typical_p' stands outside any preset"),

@@ -1,4 +1,4 @@
-"""Thinking and optional tool calls, from a model whose weights are set to say one thing."""
+"""Thinking and optional tool calls, from a model that is built to say one thing."""
 
 import json
 from itertools import pairwise
@@ -21,7 +21,8 @@ PARAMETERS = {
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}
 TEMPLATE = (
     "{% if tools %}Call with <tool_call>: {{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}"
+    "{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
     "{{ '<answer>' if messages[-1].role == 'tool' else '<reply>' }}{{ ending }}"
 )
 # Each of these is one token, and the likeliest to follow the one before it.

@@ -1,52 +1,56 @@
-"""Puts the routes and the middleware together."""
-
-import asyncio
+"""Builds the FastAPI application from the routes and the middleware."""
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 import typica
-from typica.api import chat, completions, lab_routes, status_routes, tokenizer_routes
-from typica.api.access import Access
-from typica.api.accounting import Accounting
 from typica.api.errors import ErrorBody, add_error_handlers
-from typica.api.request_log import RequestLog
+from typica.api.middleware.access import AccessControl
+from typica.api.middleware.accounting import MemoryAccounting
+from typica.api.middleware.request_log import RequestLog
+from typica.api.routes import chat, completions, lab, status, tokenizer
 from typica.api.service import Service
 
-_LARGE_REQUESTS_AT_ONCE = 2
+_SUMMARY = "An OpenAI-compatible inference server for typical sampling and BPE-dropout."
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="Typica",
-        summary="An OpenAI-compatible inference server for typical sampling and BPE-dropout.",
+        summary=_SUMMARY,
         version=typica.__version__,
         redoc_url=None,
         responses={"default": {"model": ErrorBody, "description": "An error"}},
     )
     app.state.service = service
-    app.state.large_request_turns = asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)
-    for module in (completions, chat, tokenizer_routes, lab_routes, status_routes):
-        app.include_router(module.router)
-    app.mount("/static", lab_routes.playground_files)
+    for routes in (completions, chat, tokenizer, lab, status):
+        app.include_router(routes.router)
+    app.mount("/static", lab.playground_files)
     add_error_handlers(app)
-    if service.settings.api_key:  # gives the docs page its Authorize button
-        schema = app.openapi()
-        schema["components"]["securitySchemes"] = {
-            "key": {"type": "http", "scheme": "bearer"}
-        }
-        schema["security"] = [{"key": []}]
+    if service.settings.api_key:
+        _declare_bearer_key(app)
+    _add_middleware(app, service)
+    return app
 
+
+def _declare_bearer_key(app: FastAPI) -> None:
+    """Gives the page at /docs its Authorize button."""
+    schema = app.openapi()
+    bearer = {"type": "http", "scheme": "bearer"}
+    schema["components"]["securitySchemes"] = {"key": bearer}
+    schema["security"] = [{"key": []}]
+
+
+def _add_middleware(app: FastAPI, service: Service) -> None:
     # The last to be added is the first to see a request.
-    app.add_middleware(Accounting, memory=service.memory)
-    app.add_middleware(Access, service=service)
-    if origins := service.settings.cors_origin:
+    app.add_middleware(MemoryAccounting, memory=service.memory)
+    app.add_middleware(AccessControl, service=service)
+    if service.settings.cors_origin:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=service.settings.cors_origin,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["*"],
         )
     app.add_middleware(RequestLog, metrics=service.metrics)
-    return app

@@ -1,4 +1,7 @@
-"""What one connection may cost. uvicorn alone waits for a request for ever, and takes headers of any size."""
+"""Limits what one connection may cost.
+
+uvicorn alone waits for a request for ever, and takes headers of any size.
+"""
 
 import asyncio
 import logging
@@ -9,39 +12,41 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from typica.api.state import state_of
+
 logger = logging.getLogger(__name__)
 
 _MAX_HEAD_SIZE = 2**16
 
 
 class BoundedConnection(HttpToolsProtocol):
-    def __init__(self, *args: Any, patience: float, **kwargs: Any) -> None:
+    """This is uvicorn's HTTP/1.1 protocol, with a timeout and a limit on headers."""
+
+    def __init__(self, *args: Any, timeout_seconds: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._patience = patience
-        self._head_size = (
-            0  # since the last piece of a body, so that trailers count too
-        )
-        self._hang_up: asyncio.TimerHandle | None = None
+        self._timeout_seconds = timeout_seconds
+        self._timeout: asyncio.TimerHandle | None = None
+        # This counts from the last piece of a body, so that trailers count too.
+        self._head_size = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._await_request()
+        self._restart_timeout()
         # Only the kernel knows that a client has stopped reading, or has vanished.
-        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
-            milliseconds = int(self._patience * 1000)
-            transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, option, milliseconds
-            )
+        option = getattr(socket, "TCP_USER_TIMEOUT", None)
+        if option:
+            milliseconds = int(self._timeout_seconds * 1000)
+            client_socket = transport.get_extra_info("socket")
+            client_socket.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._stop_waiting()
+        self._cancel_timeout()
 
     def data_received(self, data: bytes) -> None:
-        if (
-            self.timeout_keep_alive_task
-        ):  # any byte ends uvicorn's own wait, even a blank line
-            self._await_request()
+        # Any byte ends uvicorn's own keep-alive timeout, even a blank line.
+        if self.timeout_keep_alive_task:
+            self._restart_timeout()
         self._head_size += len(data)
         self._unset_keepalive_if_required()
         try:
@@ -52,9 +57,10 @@ class BoundedConnection(HttpToolsProtocol):
             self._refuse("The request's headers are too large.")
 
     def _parse(self, data: bytes) -> None:
-        """The parser takes what follows a head with `Upgrade` for another protocol, and skips the body.
+        """Feeds the parser, and declines any offer to upgrade the protocol.
 
-        A server may decline the offer, so the request is read again without it.
+        The parser takes what follows a head with `Upgrade` for another protocol, and
+        skips the body. So such a request is read again without that header.
         """
         while True:
             try:
@@ -64,22 +70,23 @@ class BoundedConnection(HttpToolsProtocol):
                 if self.parser.get_method() == b"CONNECT":
                     self._refuse("This server is not a proxy.")
                     return
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-            self.parser = httptools.HttpRequestParser(self)
-            with suppress(
-                AttributeError
-            ):  # uvicorn sets this too, where httptools has it
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+                head_end = upgrade.args[0]
+                data = self._head_without_upgrade() + data[head_end:]
+            self._replace_parser()
+
+    def _replace_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        # uvicorn sets this too, in the versions of httptools that have it.
+        with suppress(AttributeError):
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()
-        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
-        headers = [
-            b"%b: %b" % (name, value)
-            for name, value in self.headers
-            if name != b"upgrade"
-        ]
-        return b"\r\n".join([start, *headers, b"", b""])
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        for name, value in self.headers:
+            if name != b"upgrade":
+                lines.append(b"%b: %b" % (name, value))
+        return b"\r\n".join(lines) + b"\r\n\r\n"
 
     def _refuse(self, message: str) -> None:
         logger.info("A connection was closed with 400: %s", message)
@@ -87,8 +94,9 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["state"]["hang_up"] = self.transport.abort
-        self._await_request()
+        state = state_of(self.scope)  # type: ignore[arg-type]
+        state.close_connection = self.transport.abort
+        self._restart_timeout()
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
@@ -103,15 +111,17 @@ class BoundedConnection(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._head_size = 0
-        if (
-            not self.cycle.response_complete
-        ):  # uvicorn forgets a connection that it has answered early
-            self._stop_waiting()
+        # uvicorn forgets a connection that it has answered early, so the timeout
+        # must run on in that case.
+        if not self.cycle.response_complete:
+            self._cancel_timeout()
 
-    def _await_request(self) -> None:
-        self._stop_waiting()
-        self._hang_up = self.loop.call_later(self._patience, self.transport.abort)
+    def _restart_timeout(self) -> None:
+        """Aborts the connection unless a whole request arrives in time."""
+        self._cancel_timeout()
+        abort = self.transport.abort
+        self._timeout = self.loop.call_later(self._timeout_seconds, abort)
 
-    def _stop_waiting(self) -> None:
-        if self._hang_up:
-            self._hang_up.cancel()
+    def _cancel_timeout(self) -> None:
+        if self._timeout:
+            self._timeout.cancel()

@@ -1,4 +1,4 @@
-"""The HTTP process from start to end: loading, listening, draining and exit."""
+"""Runs the HTTP process from start to end: loading, listening, draining and exit."""
 
 import asyncio
 import ctypes
@@ -27,39 +27,49 @@ from typica.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 2  # for the errors to reach the clients
-# Longer than proxies and SDKs keep an idle connection, so that they close it first and no request crosses.
+# After a forced shutdown, the errors get this long to reach the clients.
+_EXIT_DELAY_SECONDS = 2
+# This is longer than proxies and SDKs keep an idle connection. So they close it
+# first, and never send a request on one that is being closed.
 _KEEP_ALIVE_SECONDS = 95
-_M_ARENA_MAX = -8
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def run_server(
     settings: Settings, listener: socket.socket, link: socket.socket
 ) -> None:
+    """Waits for the engine at the far end of `link`, and serves until stopped."""
     configure_logging()
-    _share_one_heap()
+    _use_one_malloc_arena()
     presets = load_presets(settings.presets)
     template = read_text(settings.chat_template) if settings.chat_template else None
+
     from_engine = startup_messages(link)
-    next(from_engine)  # nothing is downloaded until the device is known to work
+    next(from_engine)  # Nothing is downloaded until the device is known to work.
     tokenizer = load_tokenizer(settings.model, dummy=settings.load_format == "dummy")
-    service = Service(settings, tokenizer, template, presets, next(from_engine))
-    uvloop.run(_Server(service).serve_until_stopped(listener, link))
+    limits = next(from_engine)
+
+    server = _Server(Service(settings, tokenizer, template, presets, limits))
+    uvloop.run(server.serve_until_stopped(listener, link))
 
 
-def _share_one_heap() -> None:
-    """glibc would give each thread its own, and each would keep the memory of the longest prompt it met."""
-    if platform.libc_ver()[0] == "glibc":
+def _use_one_malloc_arena() -> None:
+    # glibc would give each thread an arena of its own, and each arena would keep the
+    # memory of the longest prompt that it met.
+    library, _ = platform.libc_ver()
+    if library == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 class _Server(uvicorn.Server):
+    """Extends uvicorn's server to drain on a signal, and to stop with the engine."""
+
     def __init__(self, service: Service) -> None:
+        timeout_seconds = service.settings.client_timeout_seconds
+        protocol = partial(BoundedConnection, timeout_seconds=timeout_seconds)
         config = uvicorn.Config(
             create_app(service),
-            http=partial(
-                BoundedConnection, patience=service.settings.client_timeout_seconds
-            ),  # type: ignore[arg-type]
+            http=protocol,  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -69,35 +79,41 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
-        AppStatus.disable_automatic_graceful_drain()  # which would cut streams as if they had ended
+        # sse-starlette's own draining would cut streams as if they had ended.
+        AppStatus.disable_automatic_graceful_drain()
 
     async def serve_until_stopped(
         self, listener: socket.socket, link: socket.socket
     ) -> None:
-        service, self._loop = self._service, asyncio.get_running_loop()
-        service.engine.on_death = self._give_up
-        await service.engine.connect(link)
+        self._loop = asyncio.get_running_loop()
+        engine = self._service.engine
+        engine.on_death = self._force_shutdown
+        await engine.connect(link)
         try:
             listener.listen(self.config.backlog)
-        except OSError as error:  # taken while the model was loading
-            raise service.settings.cannot_listen(error) from None
-        gc.freeze()  # or each full collection would walk all of transformers, and stall every stream
+        except OSError as error:
+            # The port was taken while the model was loading.
+            raise self._service.settings.cannot_listen(error) from None
+        # Each full collection would otherwise walk all of transformers, and stall
+        # every stream.
+        gc.freeze()
         await self.serve([listener])
-        if service.engine.is_dead:
+        if engine.is_dead:
             raise TypicaError(
-                "The engine stopped. If no error stands above, the system ran out of memory."
+                "The engine stopped. "
+                "If no error stands above, the system ran out of memory."
             )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """Signals are handled by now, so whoever waits for this line may send one."""
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        service = self._service
+        is_ipv6 = ":" in host
+        url = f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
+        # Signals are handled by now, so whoever waits for this line may send one.
         logger.info(
             "Serving %s with a context of %d tokens at %s",
-            service.name,
-            service.limits.context,
+            self._service.name,
+            self._service.limits.context,
             url,
         )
 
@@ -105,24 +121,32 @@ class _Server(uvicorn.Server):
         self._loop.call_soon_threadsafe(self._on_signal, sig)
 
     def _on_signal(self, number: int) -> None:
-        """A second Ctrl-C is impatience. A second SIGTERM is a wrapper that passes on the group's."""
         if not self._service.is_draining:
             self._drain()
         elif number == signal.SIGINT:
-            self._give_up()
+            # A second Ctrl-C means "now". A second SIGTERM does not: it comes from a
+            # wrapper that passes on the signal that its whole group got.
+            self._force_shutdown()
 
     def _drain(self) -> None:
-        """uvicorn stops listening, and waits for the open requests."""
+        """Lets the open requests finish, for --drain-seconds at most."""
         seconds = self._service.settings.drain_seconds
         logger.info(
             "Stopping once the open requests are done, in %g s at most", seconds
         )
-        self._service.is_draining = self.should_exit = True
-        self._loop.call_later(seconds, self._give_up)
+        self._stop_listening()
+        self._loop.call_later(seconds, self._force_shutdown)
 
-    def _give_up(self) -> None:
-        self._service.is_draining = self.should_exit = True
-        self._service.engine.fail_all(
-            "The server shut down before the reply was complete."
-        )
-        self._loop.call_later(_FAREWELL_SECONDS, setattr, self, "force_exit", True)
+    def _force_shutdown(self) -> None:
+        """Ends the open requests with an error, and exits shortly afterwards."""
+        self._stop_listening()
+        message = "The server shut down before the reply was complete."
+        self._service.engine.fail_all(message)
+        self._loop.call_later(_EXIT_DELAY_SECONDS, self._stop_waiting_for_clients)
+
+    def _stop_listening(self) -> None:
+        self._service.is_draining = True
+        self.should_exit = True
+
+    def _stop_waiting_for_clients(self) -> None:
+        self.force_exit = True

@@ -1,4 +1,4 @@
-"""Messages on the socket between the two processes: a length, then a pickle."""
+"""Frames the messages between the two processes: each is a length, then a pickle."""
 
 import pickle
 from collections.abc import Iterator
@@ -13,15 +13,19 @@ def frame(message: object) -> bytes:
 
 
 class Unframer:
+    """Turns the bytes from a socket back into messages, however they were split."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Any]:
-        """The messages that `data` completes."""
+        """Yields the messages that `data` completes."""
         self._buffer += data
-        while len(self._buffer) >= (
-            end := _HEADER_SIZE + int.from_bytes(self._buffer[:_HEADER_SIZE])
-        ):
+        while len(self._buffer) >= _HEADER_SIZE:
+            size = int.from_bytes(self._buffer[:_HEADER_SIZE])
+            end = _HEADER_SIZE + size
+            if len(self._buffer) < end:
+                return
             message = pickle.loads(self._buffer[_HEADER_SIZE:end])
             del self._buffer[:end]
             yield message

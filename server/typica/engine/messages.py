@@ -1,7 +1,8 @@
-"""What the HTTP process and the engine's process say to each other."""
+"""Defines the messages between the HTTP process and the engine's process."""
 
 from array import array
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from typica.sampling.logprobs import LogprobOptions, Score
@@ -12,15 +13,17 @@ FinishReason = Literal["stop", "length", "content_filter"]
 
 
 class Prompt(NamedTuple):
+    """A prompt is the start of one sequence."""
+
     tokens: "array[int]"
     seed: int = 0
-    choice: int = 0  # which of a prompt's `n` replies this is; usage counts the prompt for the first
+    choice: int = 0  # which of the client's `n` replies to this prompt it is
     unscored: int = 1  # how many tokens at its start get no score
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """One sequence for each prompt. Events name a sequence by its index here."""
+    """Asks for one sequence for each prompt. Events name a sequence by its index."""
 
     id: int
     prompts: list[Prompt]
@@ -38,11 +41,13 @@ class Request:
 
 
 class Cancel(NamedTuple):
+    """Tells the engine to stop a request. The engine does not answer."""
+
     request: int
 
 
 class PromptScored(NamedTuple):
-    """The next of the prompt's scores. They all come before the reply."""
+    """Brings the next of a prompt's scores. They all come before its first token."""
 
     request: int
     sequence: int
@@ -50,6 +55,8 @@ class PromptScored(NamedTuple):
 
 
 class Token(NamedTuple):
+    """Brings one generated token, and the text that it adds to the reply."""
+
     request: int
     sequence: int
     id: int
@@ -58,6 +65,8 @@ class Token(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """Says that one sequence has ended. It is that sequence's last event."""
+
     request: int
     sequence: int
     reason: FinishReason
@@ -65,18 +74,35 @@ class Finished(NamedTuple):
     cached_tokens: int
 
 
+class FailureKind(Enum):
+    """Says why a request failed. The API picks the HTTP status for each kind."""
+
+    BAD_REQUEST = auto()
+    """The request asks for something impossible, such as an invalid grammar."""
+    MODEL_ERROR = auto()
+    """The model or the engine went wrong, through no fault of the request."""
+    UNAVAILABLE = auto()
+    """The server cannot do the work now, and another try may succeed."""
+    READER_TOO_SLOW = auto()
+    """The client fell too far behind in reading its reply."""
+    MEMORY_FULL = auto()
+    """The reply outgrew the memory that is left for clients."""
+
+
 class Failed(NamedTuple):
-    """The whole request is over."""
+    """Says that the whole request has ended in an error."""
 
     request: int
     message: str
-    status: int
+    kind: FailureKind
 
 
 Event = PromptScored | Token | Finished | Failed
 
 
 class Load(NamedTuple):
+    """Counts the engine's sequences and cache blocks, for the metrics."""
+
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0
@@ -84,34 +110,31 @@ class Load(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What one step brought."""
+    """Brings the events of one engine step, and the load after it."""
 
     events: list[Event]
     load: Load
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain tuples pickle several times faster than named ones."""
-        return _unpack_report, (
-            list(map(type, self.events)),
-            list(map(tuple, self.events)),
-            self.load,
-        )
+        # Plain tuples pickle several times faster than named ones.
+        kinds = list(map(type, self.events))
+        fields = list(map(tuple, self.events))
+        return _unpack_report, (kinds, fields, self.load)
 
 
 def _unpack_report(
     kinds: list[type[Event]], fields: list[tuple[Any, ...]], load: Load
 ) -> Report:
-    return Report(
-        [kind._make(values) for kind, values in zip(kinds, fields, strict=True)], load
-    )
+    events = [kind._make(values) for kind, values in zip(kinds, fields, strict=True)]
+    return Report(events, load)
 
 
 class DeviceFound(NamedTuple):
-    """The engine's first message: its device works, so a download will not be in vain."""
+    """Comes first, and says that the device works, so a download is worth starting."""
 
 
 class Ready(NamedTuple):
-    """The engine's second message. A `TypicaError` may come in place of either."""
+    """Comes second, with the limits. A `TypicaError` may come in place of either."""
 
     context: int
     vocab_size: int

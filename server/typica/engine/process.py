@@ -1,4 +1,7 @@
-"""Starts the engine's process, and waits for it to be ready. Importing this loads no torch."""
+"""Starts the engine's process, and waits for it to be ready.
+
+Importing this module does not load torch.
+"""
 
 import ctypes
 import os
@@ -16,36 +19,39 @@ from typica.errors import TypicaError
 
 # Between steps, idle OpenMP threads should soon give their cores to the HTTP process.
 _ENVIRONMENT = {"GOMP_SPINCOUNT": "5000"}
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
 def _set_up_signals() -> None:
-    # A signal to the whole group must leave the engine running while open streams finish.
+    """Runs in the new process, before it starts Python."""
+    # A signal to the whole group must leave the engine running while open streams
+    # finish.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    # While it loads or hangs it would not see the link close, and would keep the GPU's memory.
+    # The engine must die with its parent. While it loads or hangs it would not see the
+    # link close, and would keep the GPU's memory.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextmanager
 def engine_process(config: EngineConfig) -> Iterator[socket.socket]:
-    """The link to a new engine, which ends with the block."""
-    link, far_end = socket.socketpair()
-    settings = config.model_dump_json(include=set(EngineConfig.model_fields))
+    """Starts an engine, yields the link to it, and kills it when the block ends."""
+    link, engine_end = socket.socketpair()
+    config_json = config.model_dump_json(include=set(EngineConfig.model_fields))
     command = [
         sys.executable,
         "-P",
         "-m",
         "typica.engine.worker",
-        str(far_end.fileno()),
-        settings,
+        str(engine_end.fileno()),
+        config_json,
     ]
-    with far_end:
+    with engine_end:
         process = subprocess.Popen(
             command,
             env=_ENVIRONMENT | os.environ,
-            pass_fds=[far_end.fileno()],
+            pass_fds=[engine_end.fileno()],
             stdin=subprocess.DEVNULL,
             preexec_fn=_set_up_signals,
         )
@@ -57,7 +63,7 @@ def engine_process(config: EngineConfig) -> Iterator[socket.socket]:
 
 
 def startup_messages(link: socket.socket) -> Iterator[Any]:
-    """Waits for each in turn: `DeviceFound`, then `Ready`. Raises the error that stopped the engine."""
+    """Yields `DeviceFound` and then `Ready`, or raises the error that stopped them."""
     inbox = Unframer()
     while data := link.recv(2**16):
         for message in inbox.feed(data):
@@ -65,5 +71,6 @@ def startup_messages(link: socket.socket) -> Iterator[Any]:
                 raise message
             yield message
     raise TypicaError(
-        "The engine stopped while loading. If no error stands above, the system ran out of memory."
+        "The engine stopped while loading. "
+        "If no error stands above, the system ran out of memory."
     )

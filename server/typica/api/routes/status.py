@@ -1,4 +1,4 @@
-"""What the server says about itself: models, health and metrics."""
+"""Serves what the server says about itself: its models, health and metrics."""
 
 from typing import Any
 
@@ -14,21 +14,22 @@ router = APIRouter()
 @router.get("/v1/models", summary="The model and its presets")
 async def models(http: Request) -> dict[str, Any]:
     service = service_of(http)
-    return {"object": "list", "data": [_card(service, name) for name in service.models]}
+    cards = [_model_card(service, name) for name in service.models]
+    return {"object": "list", "data": cards}
 
 
 @router.get("/v1/models/{name:path}", summary="One model or preset")
 async def model(name: str, http: Request) -> dict[str, Any]:
     service = service_of(http)
-    return _card(service, name or service.name)
+    return _model_card(service, name or service.name)
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
+def _model_card(service: Service, name: str) -> dict[str, Any]:
     preset = service.preset_of(name)
     return {
         "id": name,
         "object": "model",
-        "created": service.started,
+        "created": service.start_time,
         "owned_by": "typica",
         "max_model_len": service.limits.context,
         "preset": preset.with_implied().sent_sampling() if preset else {},
@@ -38,24 +39,20 @@ def _card(service: Service, name: str) -> dict[str, Any]:
 @router.get("/health", summary="Whether the engine works")
 async def health(http: Request) -> dict[str, str]:
     if not service_of(http).engine.is_healthy:
-        raise RequestError(
-            "The engine has stopped or hangs.", code="engine_unhealthy", status=503
-        )
+        message = "The engine has stopped or hangs."
+        raise RequestError(message, code="engine_unhealthy", status=503)
     return {"status": "ok"}
 
 
 @router.get("/ready", summary="Whether new requests are taken")
 async def ready(http: Request) -> dict[str, str]:
     if service_of(http).is_draining:
-        raise RequestError(
-            "The server is shutting down.", code="shutting_down", status=503
-        )
+        message = "The server is shutting down."
+        raise RequestError(message, code="shutting_down", status=503)
     return await health(http)
 
 
 @router.get("/metrics", summary="Metrics for Prometheus")
 async def metrics(http: Request) -> Response:
-    return Response(
-        generate_latest(service_of(http).metrics.registry),
-        media_type=CONTENT_TYPE_LATEST,
-    )
+    registry = service_of(http).metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

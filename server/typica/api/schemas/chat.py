@@ -1,22 +1,26 @@
-"""The body of a chat request."""
+"""The body of a request to /v1/chat/completions."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
-from pydantic_core import from_json
 
-from typica.api.schemas import MAX_LOGPROBS, GenerationBody, Schema, TokenCount
-from typica.api.unsupported_fields import Lenient
+from typica.api.schemas.base import LenientModel
+from typica.api.schemas.generation import (
+    MAX_LOGPROBS,
+    GenerationBody,
+    JsonSchema,
+    TokenCount,
+)
 from typica.sampling.params import aliases
 
 
-class TextPart(Lenient):
+class TextPart(LenientModel):
     type: Literal["text"]
     text: str
 
 
 def _join_parts(content: Any) -> Any:
+    """Turns a message's list of text parts into one string."""
     if not isinstance(content, list):
         return content
     for part in content:
@@ -24,43 +28,26 @@ def _join_parts(content: Any) -> Any:
             raise ValueError("each part should be an object with a `type`")
         if part["type"] != "text":
             raise ValueError(
-                f"parts of type `{part['type'][:40]}` are not supported; this server reads text only"
+                f"parts of type `{part['type'][:40]}` are not supported; "
+                "this server reads text only"
             )
         if not isinstance(part.get("text"), str):
             raise ValueError("a text part should have a string `text`")
     return "\n".join(part["text"] for part in content)
 
 
-class CalledFunction(Lenient):
+class CalledFunction(LenientModel):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
-    def for_template(self) -> dict[str, Any]:
-        """Templates expect the arguments as an object."""
-        arguments = self.arguments
-        if isinstance(arguments, str):
-            arguments = _read_arguments(arguments)
-        return {"name": self.name, "arguments": arguments}
 
-
-def _read_arguments(text: str) -> dict[str, Any]:
-    """Clients send back whatever a reply held, even a call that `max_tokens` cut short."""
-    if text.strip() in ("", "null"):
-        return {}
-    try:
-        value = from_json(text, allow_partial="trailing-strings")
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {"arguments": text}
-
-
-class ToolCall(Lenient):
+class ToolCall(LenientModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(Lenient):
+class Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_join_parts, str | list[TextPart])] = ""
     name: str | None = None
@@ -70,50 +57,38 @@ class Message(Lenient):
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
-    def for_template(self, *, shows_calls: bool) -> dict[str, Any]:
-        """Where the template would drop the message's calls, they become part of its text."""
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
-        calls = [
-            {"id": call.id, "type": call.type, "function": call.function.for_template()}
-            for call in self.tool_calls
-        ]
-        if calls and shows_calls:
-            message["tool_calls"] = calls
-        elif calls:
-            texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-            message["content"] = "\n".join(filter(None, [self.content, *texts]))
-        return message
 
-
-class Function(Lenient):
+class Function(LenientModel):
     name: str = Field(pattern=r"^[\w.:-]{1,128}$")
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: JsonSchema | None = None
     strict: bool = Field(False, exclude=True)
 
 
-class Tool(Lenient):
+class Tool(LenientModel):
     type: Literal["function"]
     function: Function
 
 
-class NamedFunction(Lenient):
+class NamedFunction(LenientModel):
     name: str
 
 
-class NamedTool(Lenient):
+class NamedTool(LenientModel):
     type: Literal["function"]
     function: NamedFunction
 
 
-ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("[mode]")]
-    | Annotated[NamedTool, Tag("[named]")],
-    Discriminator(lambda choice: "[mode]" if isinstance(choice, str) else "[named]"),
-]
+def _tag_of_tool_choice(choice: Any) -> str:
+    return "[mode]" if isinstance(choice, str) else "[named]"
 
 
-class Reasoning(Lenient):
+_ToolMode = Annotated[Literal["none", "auto", "required"], Tag("[mode]")]
+_OneTool = Annotated[NamedTool, Tag("[named]")]
+ToolChoice = Annotated[_ToolMode | _OneTool, Discriminator(_tag_of_tool_choice)]
+
+
+class Reasoning(LenientModel):
     """OpenRouter's `reasoning`, and Anthropic's and DeepSeek's `thinking`."""
 
     enabled: bool | None = None
@@ -122,35 +97,41 @@ class Reasoning(Lenient):
     exclude: bool = False
 
     @classmethod
-    def _check_foreign(cls, fields: dict[str, Any]) -> None:
+    def _check_unknown_fields(cls, fields: dict[str, Any]) -> None:
         for name in ("max_tokens", "budget_tokens"):
             if fields.get(name, -1) != -1:
                 raise ValueError(
-                    f"`{name}` is not supported here, as thinking has no limit of its own"
+                    f"`{name}` is not supported here, "
+                    "as thinking has no limit of its own"
                 )
 
     @property
-    def switch(self) -> bool | None:
-        """Whether the model is to think. None leaves that to its template."""
+    def wants_thinking(self) -> bool | None:
+        """Tells whether the model is to think. None leaves that to its template."""
         if self.enabled is not None:
             return self.enabled
         if self.type in ("enabled", "disabled"):
             return self.type == "enabled"
-        return self.effort != "none" if self.effort else None
+        if self.effort:
+            return self.effort != "none"
+        return None
+
+
+def _expand_flag(value: Any) -> Any:
+    return {"enabled": value} if isinstance(value, bool) else value
 
 
 FlagOrReasoning = Annotated[
-    Reasoning | None,
-    BeforeValidator(
-        lambda value: {"enabled": value} if isinstance(value, bool) else value,
-        Reasoning | bool | None,
-    ),
+    Reasoning | None, BeforeValidator(_expand_flag, Reasoning | bool | None)
 ]
 
 
 class ChatBody(GenerationBody):
+    """A request for the next message of a conversation."""
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    """The conversation. Content is a string or a list of text parts, which are joined by newlines."""
+    """The conversation. Content is a string or a list of text parts, which are joined
+    by newlines."""
     max_completion_tokens: TokenCount | None = Field(
         None,
         **aliases(
@@ -161,7 +142,8 @@ class ChatBody(GenerationBody):
             "max_output_tokens",
         ),
     )
-    """The most tokens in a reply. By default, and at -1 or -2, up to the end of the context."""
+    """The most tokens in a reply. By default, and at -1 or -2, up to the end of the
+    context."""
     logprobs: bool = False
     """Report each token's log-probability."""
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -171,7 +153,8 @@ class ChatBody(GenerationBody):
     )
     """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = Field(None, max_length=32)
-    """Passed to the chat template as the variable of that name. `none` also switches thinking off."""
+    """Passed to the chat template as the variable of that name. `none` also switches
+    thinking off."""
     enable_thinking: bool | None = None
     """Switch thinking on or off. It is refused if the model cannot do that."""
     reasoning: FlagOrReasoning = None
@@ -181,7 +164,8 @@ class ChatBody(GenerationBody):
     include_reasoning: bool = True
     """Return the thinking, as `reasoning_content`."""
     continue_final_message: bool = False
-    """Go on with the last message, in place of starting a reply. `prefix: true` on that message does too."""
+    """Go on with the last message, in place of starting a reply. `prefix: true` on that
+    message does too."""
     add_generation_prompt: bool = True
     """End the prompt with the opening of the assistant's turn."""
     tools: list[Tool] = Field([], fail_fast=True)
@@ -191,13 +175,18 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     """Allow several calls in one reply."""
 
+    @property
+    def logprob_alternatives(self) -> int | None:
+        if self.logprobs or self.top_logprobs > 0:
+            return self.top_logprobs
+        return None
+
     @model_validator(mode="before")
     @classmethod
-    def _continue_a_prefix(cls, fields: Any) -> Any:
-        """Mistral's and DeepSeek's clients mark the message itself."""
+    def _read_prefix_flag(cls, fields: Any) -> Any:
+        """Reads `prefix: true` on the last message, as Mistral and DeepSeek do."""
         match fields:
-            case {"messages": [*_, {"prefix": True}]} if (
-                fields.get("continue_final_message") is None
-            ):
-                return fields | {"continue_final_message": True}
+            case {"messages": [*_, {"prefix": True}]}:
+                if fields.get("continue_final_message") is None:
+                    return fields | {"continue_final_message": True}
         return fields

@@ -1,0 +1,1 @@
+"""Bounds the memory that the server holds for its clients."""

@@ -1,0 +1,1 @@
+"""ASGI middleware. It is plain ASGI, because Starlette's wrapper hides disconnects."""

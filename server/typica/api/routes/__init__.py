@@ -1,0 +1,1 @@
+"""The HTTP routes. Each joins a schema, a plan and a form of output."""

@@ -1,0 +1,1 @@
+"""The bodies of requests, as pydantic models. Each field is declared once, here."""
