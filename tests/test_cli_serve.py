@@ -1,4 +1,4 @@
-"""Each way in which `typica serve` cannot start ends in one line that says what to do."""
+"""When `typica serve` cannot start, it ends with one line that says what to do."""
 
 import json
 import socket
@@ -91,5 +91,8 @@ def test_options_win_over_variables_and_a_presets_file_is_served(tiny_folder, tm
 
 
 def test_help_imports_nothing_heavy():
-    check = "import sys, typica.cli; assert not {'torch', 'transformers', 'numba', 'fastapi'} & set(sys.modules)"
+    check = (
+        "import sys, typica.cli; "
+        "assert not {'torch', 'transformers', 'numba', 'fastapi'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)

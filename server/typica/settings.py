@@ -1,4 +1,4 @@
-"""Every option of `typica serve`, declared once. Each is also a `TYPICA_*` variable."""
+"""Declares every option of `typica serve`. Each is also a `TYPICA_*` variable."""
 
 import ipaddress
 from pathlib import Path
@@ -11,16 +11,18 @@ from typica.engine.config import EngineConfig
 from typica.errors import TypicaError
 
 
-def _split(value: str | list[str]) -> list[str]:
+def _split_at_commas(value: str | list[str]) -> list[str]:
     items = value.split(",") if isinstance(value, str) else value
     return [item.strip() for item in items if item.strip()]
 
 
-Repeatable = Annotated[list[str], NoDecode, BeforeValidator(_split)]
-"""An option that may be given several times. Its variable holds the values with commas between."""
+Repeatable = Annotated[list[str], NoDecode, BeforeValidator(_split_at_commas)]
+"""Such an option may be given several times. Its variable has commas between values."""
 
 
 class Settings(BaseSettings, EngineConfig):
+    """Adds the HTTP server's options to the engine's. Their docstrings are --help."""
+
     model_config = SettingsConfigDict(
         env_prefix="TYPICA_", env_ignore_empty=True, hide_input_in_errors=True
     )
@@ -52,7 +54,8 @@ class Settings(BaseSettings, EngineConfig):
     max_json_depth: int = Field(64, ge=4, le=200)
     """The deepest nesting of a request body."""
     max_json_values: int = Field(1_000_000, ge=1)
-    """The most values in a request body, counted by commas and opening brackets, in strings too."""
+    """The most values in a request body, counted by commas and opening brackets, in
+    strings too."""
     max_json_members: int = Field(100_000, ge=1)
     """The most objects, arrays and keys in a request body."""
     max_choices: int = Field(256, ge=1)
@@ -70,7 +73,8 @@ class Settings(BaseSettings, EngineConfig):
     max_waiting: int = Field(512, ge=0)
     """The most open requests beyond --max-num-seqs. More get 429."""
     max_client_memory_mb: float = Field(1024, ge=1)
-    """The most memory held for all clients together: bodies, prompts and unsent replies. More get 429."""
+    """The most memory held for all clients together: bodies, prompts and unsent
+    replies. More get 429."""
     max_unread_tokens: int = Field(16384, ge=1024)
     """How far a stream's reader may fall behind before its request is ended."""
     client_timeout_seconds: float = Field(60, ge=0.001, le=86400)
@@ -79,12 +83,13 @@ class Settings(BaseSettings, EngineConfig):
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_service_link(cls, value: Any) -> Any:
-        """Kubernetes sets TYPICA_PORT=tcp://… in every pod that lives beside a Service named typica."""
-        return (
-            cls.model_fields["port"].default
-            if str(value).startswith("tcp://")
-            else value
-        )
+        """Ignores the TYPICA_PORT=tcp://… that Kubernetes sets.
+
+        It does so in every pod that lives beside a Service named typica.
+        """
+        if str(value).startswith("tcp://"):
+            return cls.model_fields["port"].default
+        return value
 
     @property
     def is_loopback(self) -> bool:
@@ -95,5 +100,6 @@ class Settings(BaseSettings, EngineConfig):
 
     def cannot_listen(self, error: OSError) -> TypicaError:
         return TypicaError(
-            f"Cannot listen on {self.host}:{self.port} ({error.strerror}): choose another --port or --host."
+            f"Cannot listen on {self.host}:{self.port} ({error.strerror}): "
+            "choose another --port or --host."
         )

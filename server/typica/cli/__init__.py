@@ -1,5 +1,9 @@
-"""The `typica` command. Each subcommand imports what it needs when it runs, to keep `--help` quick."""
+"""Defines the `typica` command.
 
+Each subcommand imports what it needs when it runs, to keep `--help` quick.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import typer
@@ -10,6 +14,8 @@ from typica.errors import TypicaError
 
 
 class _OneLineErrors(TyperGroup):
+    """Shows a `TypicaError` from any subcommand as one line, with no traceback."""
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -25,9 +31,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
-app.command()(doctor.doctor)
-app.command()(lab.analyze)
-app.command()(lab.tune)
-app.command()(tokenize.tokenize)
-app.command()(tokenize.bpe_train)
+
+
+def _add_command(function: Callable[..., None]) -> None:
+    # Typer's list of commands would keep the line breaks of the docstring.
+    summary = " ".join(str(function.__doc__).split())
+    app.command(help=summary)(function)
+
+
+_add_command(serve.serve)
+_add_command(doctor.doctor)
+_add_command(lab.analyze)
+_add_command(lab.tune)
+_add_command(tokenize.tokenize)
+_add_command(tokenize.bpe_train)

@@ -1,4 +1,7 @@
-"""`typica doctor`. It takes the options of `typica serve` that bear on the device and on memory."""
+"""Defines `typica doctor`.
+
+It takes the options of `typica serve` that bear on the device and on memory.
+"""
 
 import os
 from typing import Any
@@ -10,7 +13,8 @@ from typica.engine.config import EngineConfig
 
 
 def doctor(**options: Any) -> None:
-    """Check this machine, and how much context MODEL would get on it. No weights are downloaded."""
+    """Check this machine, and how much context MODEL would get on it. No weights are
+    downloaded."""
     from typica.engine.diagnosis import NO_MODEL, Diagnosis
     from typica.logs import configure_logging
 
@@ -19,12 +23,14 @@ def doctor(**options: Any) -> None:
     diagnosis = Diagnosis(read_settings(options | {"model": model}))
     for subject, finding in diagnosis.findings():
         typer.echo(f"{subject:<16}{finding}")
-    typer.echo("\nProblems:" if diagnosis.problems else "\nNo problems were found.")
+    if not diagnosis.problems:
+        typer.echo("\nNo problems were found.")
+        return
+    typer.echo("\nProblems:")
     for problem in diagnosis.problems:
         typer.echo(f"- {problem}")
-    raise typer.Exit(1 if diagnosis.problems else 0)
+    raise typer.Exit(1)
 
 
-doctor.__signature__ = signature_for(  # type: ignore[attr-defined]
-    name for name in EngineConfig.model_fields if name != "load_format"
-)
+_OPTIONS = [name for name in EngineConfig.model_fields if name != "load_format"]
+doctor.__signature__ = signature_for(_OPTIONS)  # type: ignore[attr-defined]

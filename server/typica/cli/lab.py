@@ -1,4 +1,7 @@
-"""`typica analyze` and `typica tune`: the surprisal of prose, measured through a running server."""
+"""Defines `typica analyze` and `typica tune`, which measure the surprisal of prose.
+
+Both work through a running server.
+"""
 
 import json
 import re
@@ -26,6 +29,22 @@ Verbatim = Annotated[
         help="Keep line breaks and spacing as they are, as for verse or code.",
     ),
 ]
+AsJson = Annotated[
+    bool,
+    typer.Option(
+        "--json", help="Print a line of JSON for each file, with every token."
+    ),
+]
+Budget = Annotated[
+    int,
+    typer.Option(
+        min=3000, max=5_000_000, help="The most tokens to generate. Time goes with it."
+    ),
+]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**32, help="Picks the passages and the draws.")
+]
+PresetName = Annotated[str, typer.Option(help="The preset's name.")]
 
 
 def analyze(
@@ -33,12 +52,7 @@ def analyze(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = "",
     verbatim: Verbatim = False,
-    as_json: Annotated[
-        bool,
-        typer.Option(
-            "--json", help="Print a line of JSON for each file, with every token."
-        ),
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how surprising and how repetitive a text is to the served model."""
     from rich.console import Console
@@ -47,7 +61,8 @@ def analyze(
     from typica.lab.display import summary_view
     from typica.lab.summary import summarise
 
-    texts, console = _read(files, verbatim), Console(highlight=False)
+    texts = _read_texts(files, verbatim)
+    console = Console(highlight=False)
     with connect(url, api_key) as client:
         model = client.model()
         for file, text in zip(files, texts, strict=True):
@@ -62,19 +77,16 @@ def analyze(
                 [token["deviation"] for token in tokens],
             )
             if as_json:
-                about = {"file": str(file), "model": model}
-                print(
-                    json.dumps(
-                        about | {"summary": summary.model_dump(), "tokens": tokens}
-                    ),
-                    flush=True,
-                )
+                report = {
+                    "file": str(file),
+                    "model": model,
+                    "summary": summary.model_dump(),
+                    "tokens": tokens,
+                }
+                print(json.dumps(report), flush=True)
             else:
-                console.print(
-                    summary_view(
-                        f"{file}, read by {model}", summary, console.options.ascii_only
-                    )
-                )
+                title = f"{file}, read by {model}"
+                console.print(summary_view(title, summary, console.options.ascii_only))
 
 
 def tune(
@@ -82,66 +94,67 @@ def tune(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = "",
     verbatim: Verbatim = False,
-    budget: Annotated[
-        int,
-        typer.Option(
-            min=3000,
-            max=5_000_000,
-            help="The most tokens to generate. Time goes with it.",
-        ),
-    ] = 200_000,
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32, help="Picks the passages and the draws.")
-    ] = 0,
-    name: Annotated[str, typer.Option(help="The preset's name.")] = "tuned",
+    budget: Budget = 200_000,
+    seed: Seed = 0,
+    name: PresetName = "tuned",
 ) -> None:
-    """Find the τ, σ, λ and δ that write most like these files, and print them as a preset for --presets."""
+    """Find the τ, σ, λ and δ that write most like these files, and print them as a
+    preset for --presets."""
     from rich.console import Console
 
     from typica.lab import tuning
     from typica.lab.client import connect
     from typica.lab.display import progress_on, tuning_view
 
-    if not re.fullmatch(r"[\w-]+", name, re.ASCII):  # what TOML takes with no quotes
-        raise TypicaError(
-            "--name may hold only ASCII letters, digits, dashes and underscores."
-        )
-    _require_new_preset(name)
-    texts, console = _read(files, verbatim), Console(stderr=True, highlight=False)
+    _check_preset_name(name)
+    texts = _read_texts(files, verbatim)
+    console = Console(stderr=True, highlight=False)
     with connect(url, api_key) as client, progress_on(console) as on_progress:
         model = client.model()
         result = tuning.tune(client, texts, budget, seed, on_progress)
     console.print(tuning_view(result))
-    print()  # the file that this is appended to may lack its last newline
+    # The file that this is appended to may lack its last newline.
+    print()
     print(f"[{name}]  # for {json.dumps(model)}")
     for field, value in result.sampling.items():
         print(f"{field} = {value}")
 
 
-def _require_new_preset(name: str) -> None:
-    """Appended to a file that has the name already, the preset would make the whole file invalid."""
-    output = Path("/dev/stdout")
-    try:
-        presets = tomllib.loads(read_text(output)) if output.is_file() else {}
-    except (
-        TypicaError,
-        tomllib.TOMLDecodeError,
-    ):  # it is no file of presets, or cannot be read back
-        return
-    if name in presets:
+def _check_preset_name(name: str) -> None:
+    # TOML takes only these characters in a name with no quotes.
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise TypicaError(
-            f"The file that takes the output already has [{name}]: choose another --name."
+            "--name may hold only ASCII letters, digits, dashes and underscores."
+        )
+    # A second table of the same name would make the whole file invalid.
+    if name in _presets_in_output():
+        raise TypicaError(
+            f"The file that takes the output already has [{name}]: "
+            "choose another --name."
         )
 
 
-def _read(files: list[Path], verbatim: bool) -> list[str]:
+def _presets_in_output() -> set[str]:
+    """Returns the names of the presets in the file that standard output goes to."""
+    output = Path("/dev/stdout")
+    if not output.is_file():
+        return set()
+    try:
+        return set(tomllib.loads(read_text(output)))
+    except (TypicaError, tomllib.TOMLDecodeError):
+        # It is not a file of presets, or it cannot be read back.
+        return set()
+
+
+def _read_texts(files: list[Path], verbatim: bool) -> list[str]:
     from typica.lab.prose import read_prose
 
-    texts = [read_prose(file, verbatim) for file in files]
-    for file, prose in zip(files, texts, strict=True):
+    documents = [read_prose(file, verbatim) for file in files]
+    for file, prose in zip(files, documents, strict=True):
         if prose.joined_lines:
-            typer.echo(
-                f"{file}: joined {prose.joined_lines:,} wrapped lines; --verbatim keeps them.",
-                err=True,
+            notice = (
+                f"{file}: joined {prose.joined_lines:,} wrapped lines; "
+                "--verbatim keeps them."
             )
-    return [prose.text for prose in texts]
+            typer.echo(notice, err=True)
+    return [prose.text for prose in documents]

@@ -1,4 +1,4 @@
-"""`typica serve`. Its options are the fields of `Settings`."""
+"""Defines `typica serve`, whose options are the fields of `Settings`."""
 
 import socket
 from typing import Any
@@ -12,7 +12,8 @@ from typica.settings import Settings
 
 
 def serve(**options: Any) -> None:
-    """Serve a model over an OpenAI-compatible API. Each option is also a variable, such as TYPICA_PORT."""
+    """Serve a model over an OpenAI-compatible API. Each option is also a variable,
+    such as TYPICA_PORT."""
     from typica.engine.process import engine_process
 
     settings = read_settings(options)
@@ -24,18 +25,19 @@ def serve(**options: Any) -> None:
     with _bind(settings) as listener, engine_process(settings) as link:
         typer.echo(f"Starting {settings.model}", err=True)
         keep_torch_out()
-        from typica.api.server import (
-            run_server,  # slow to import, so the engine has been started first
-        )
+        # This import is slow, so the engine has been started first.
+        from typica.api.server import run_server
 
         run_server(settings, listener, link)
 
 
 def _bind(settings: Settings) -> socket.socket:
-    """Before the model is loaded, so that a busy port is reported at once. It listens only afterwards."""
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    )
+    """Binds the port before the model is loaded, so that a busy one shows at once.
+
+    The socket starts to listen only when the model is ready.
+    """
+    is_ipv6 = ":" in settings.host
+    listener = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((settings.host, settings.port))
