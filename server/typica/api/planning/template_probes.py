@@ -79,7 +79,8 @@ def knows_thinking_tags(template: ChatTemplate, tags: Thinking) -> bool:
                 return True
 
     earlier_reply = _ASSISTANT | {"content": f"{tags.open}{_MARKER}{tags.close}x"}
-    prompt = _render(template, [_USER, earlier_reply, _USER])
+    # Some templates leave the latest reply whole, so another one follows.
+    prompt = _render(template, [_USER, earlier_reply, _USER, _ASSISTANT, _USER])
     return prompt is not None and _MARKER not in prompt
 
 
