@@ -79,7 +79,8 @@ def main() -> None:
             dropped - ordinary
             for dropped, ordinary in zip(nats[p], nats[0], strict=True)
         ]
-        mean, error = fmean(nats[p]), stdev(changes) / math.sqrt(len(changes))
+        mean = fmean(nats[p])
+        error = stdev(changes) / math.sqrt(len(changes))
         print(
             f"{p:<5}{fmean(map(len, prompts)):13.0f}{mean:16.2f}"
             f"{fmean(changes):+18.2f} ({error:.2f}){math.exp(mean):12.1f}"

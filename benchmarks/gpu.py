@@ -37,10 +37,8 @@ def device_seconds(sample, buffer, batches):
     matrix = torch.randn(8192, 8192, device=buffer.device, dtype=torch.bfloat16)
     times = []
     for batch in batches:
-        start, end = (
-            torch.cuda.Event(enable_timing=True),
-            torch.cuda.Event(enable_timing=True),
-        )
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         for _ in range(4):
             matrix @ matrix
         buffer.copy_(batch)

@@ -111,7 +111,8 @@ def host_seconds(engine, streams, context, sampling, stop, before_step=lambda: N
         engine.add(new_request(context + random.randrange(32)))
     while step()[1] < 0.9 * (streams - 1) or engine.load.waiting:
         pass
-    steady, joins = [], []
+    steady = []
+    joins = []
     for _ in range(STEPS // 4):
         request = new_request(JOINING_PROMPT)
         joins.append(step(request)[0])

@@ -36,7 +36,8 @@ def write_gguf(model, precision, path):
         (writer.add_eos_token_id, "eos_token_id"),
     ]:
         add(config[key])
-    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    vocabulary = tokenizer["model"]["vocab"]
+    merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))

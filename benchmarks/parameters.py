@@ -11,11 +11,12 @@ from pathlib import Path
 from benchmarks.servers import typica
 from typica.lab.client import connect
 from typica.lab.display import measure_cells, perplexity_cell
-from typica.lab.objective import REP, measure, resampled_means, with_interval
+from typica.lab.objective import REP, format_with_interval, measure, resampled_means
 from typica.lab.passages import continue_passages, score_excerpts, shuffled_excerpts
 from typica.lab.prose import read_prose
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = "τ 0.35"
 SETTINGS = {
     "no filter": {},
@@ -40,7 +41,10 @@ FIGURE_ROWS = {
     "τ 0.35, δ 0.5": "moves the centre",
 }
 LEAST, MOST = -4, 8  # the deviations on the figure's axis
-WIDTH, LEFT, TOP, ROW_HEIGHT = 760, 250, 50, 90
+WIDTH = 760
+LEFT = 250
+TOP = 50
+ROW_HEIGHT = 90
 INK, KEPT = "#747d88", "#2f81f7"  # mid-tones, which read on white and on black
 
 
@@ -73,7 +77,7 @@ def print_table(client, texts, count):
         change = (
             ""
             if name == PLAIN
-            else with_interval((resampled - means[PLAIN])[:, REP], "+.3f")
+            else format_with_interval((resampled - means[PLAIN])[:, REP], "+.3f")
         )
         print(
             "|",

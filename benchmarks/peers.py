@@ -89,7 +89,8 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    prose, machine = Prose(MODEL, arguments.texts), Machine.measure()
+    prose = Prose(MODEL, arguments.texts)
+    machine = Machine.measure()
 
     with ExitStack() as stack:
         running = start_contenders(stack, arguments.peers)
@@ -124,7 +125,8 @@ def report(results, machine, rounds):
         "floor",
     )
     for workload, times in results.items():
-        ours, peers = times["Typica"], [times.get(name) for name in PEERS]
+        ours = times["Typica"]
+        peers = [times.get(name) for name in PEERS]
         fastest = min(filter(None, peers), default=None)
         over_fastest, over_transformers = (
             peer and f"{peer / ours:.2f}x" for peer in (fastest, peers[-1])

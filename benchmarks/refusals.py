@@ -15,7 +15,8 @@ from typing import NamedTuple
 from benchmarks.servers import typica
 
 SIZE = 2**24 - 1024
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 
 
 class Cost(NamedTuple):

@@ -66,7 +66,8 @@ def typicas_seconds(batches):
 
 
 def transformers_seconds(batches):
-    buffer, warper = batches[0].clone(), TypicalLogitsWarper(EXTENDED["typical_p"])
+    buffer = batches[0].clone()
+    warper = TypicalLogitsWarper(EXTENDED["typical_p"])
     return median_seconds(
         lambda: torch.multinomial(warper(None, buffer).softmax(-1), 1), buffer, batches
     )
@@ -81,10 +82,8 @@ def main():
     ).logits[0]
     print_head("rows", "Typica", "transformers", "ratio")
     for rows in (1, 64):
-        ours, theirs = (
-            typicas_seconds(logits.split(rows)),
-            transformers_seconds(logits.split(rows)),
-        )
+        ours = typicas_seconds(logits.split(rows))
+        theirs = transformers_seconds(logits.split(rows))
         print_row(
             rows,
             f"{ours * 1e6:.0f} µs",

@@ -33,7 +33,9 @@ class Stream:
 
 class Server:
     def __init__(self, process, port, start_seconds):
-        self.process, self.port, self.start_seconds = process, port, start_seconds
+        self.process = process
+        self.port = port
+        self.start_seconds = start_seconds
 
     async def stream(self, body, path="/v1/completions", result=None):
         data = json.dumps(

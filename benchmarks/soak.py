@@ -22,7 +22,8 @@ from benchmarks.servers import typica
 from tests.models import SMOL, save_tiny_model
 from typica.text.tokenizer import load_tokenizer
 
-ABANDONED, INVALID = 0.2, 0.1
+ABANDONED = 0.2
+INVALID = 0.1
 CHECKPOINTS = 10
 MAX_GROWTH_MB = 16  # over the second half; the first fills the allocators' pools
 STREAM_END = (
@@ -114,8 +115,10 @@ def _request(rng):
 
 
 async def _exchange(port, rng):
-    (path, body), fate = _request(rng), rng.random()
-    is_abandoned, is_invalid = fate < ABANDONED, fate > 1 - INVALID
+    (path, body) = _request(rng)
+    fate = rng.random()
+    is_abandoned = fate < ABANDONED
+    is_invalid = fate > 1 - INVALID
     if is_abandoned:
         body |= {"max_tokens": 200, "ignore_eos": True}
     data = json.dumps(body | rng.choice(MISTAKES) if is_invalid else body).encode()
@@ -163,7 +166,9 @@ async def _load(port, processes, requests, concurrency, report):
 
 
 def soak(pid, port, requests, concurrency):
-    report, began, server = Report(), time.monotonic(), psutil.Process(pid)
+    report = Report()
+    began = time.monotonic()
+    server = psutil.Process(pid)
     uvloop.run(_load(port, [server, *server.children()], requests, concurrency, report))
     report.seconds = time.monotonic() - began
     for _ in range(100):  # until the last disconnects have reached the engine

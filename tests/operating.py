@@ -9,7 +9,8 @@ import psutil
 
 from tests.serving import wait_for
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 LONG_REPLY = {"prompt": "a", "max_tokens": 200, "ignore_eos": True}
 TEMPLATE = (
     "{% for message in messages %}"

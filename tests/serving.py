@@ -18,7 +18,9 @@ TYPICA = [sys.executable, "-m", "typica"]
 
 class Server:
     def __init__(self, process, log_path, url):
-        self.process, self._log_path, self.url = process, log_path, url
+        self.process = process
+        self._log_path = log_path
+        self.url = url
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     @property

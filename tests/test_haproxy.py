@@ -130,17 +130,16 @@ def test_conversations_are_spread_and_each_hits_its_cache(cluster, form, padding
         replica.metric("typica_prompt_tokens_total") for replica in cluster.replicas
     ]
     for number in range(16):
-        turns, earlier = [f"{number} {form} {padding}: tell me more. " * 15], 0
+        turns = [f"{number} {form} {padding}: tell me more. " * 15]
+        earlier = 0
         for turn in range(3):
             path, body = FORMS[form](turns)
             usage = cluster.front.ok(
                 path, seed=turn, max_tokens=1, **body, user=" " * padding
             )["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] > earlier - 32
-            turns, earlier = (
-                [*turns, f"Reply {turn}. " * 5, "Go on."],
-                usage["prompt_tokens"],
-            )
+            turns = [*turns, f"Reply {turn}. " * 5, "Go on."]
+            earlier = usage["prompt_tokens"]
     for replica, count in zip(cluster.replicas, before, strict=True):
         assert replica.metric("typica_prompt_tokens_total") > count
 
@@ -162,7 +161,8 @@ def test_one_busy_session_spills_over_to_the_other_replica(cluster):
 
 
 def test_restarting_a_replica_loses_no_request(cluster):
-    enough, old = threading.Event(), cluster.replicas[0]
+    enough = threading.Event()
+    old = cluster.replicas[0]
 
     def client(name):
         """Raises on any reply that is not whole."""

@@ -1,5 +1,7 @@
 """Errors that are the user's to fix. Their messages are shown with no traceback."""
 
+from enum import Enum, auto
+
 _MAX_LINE_LENGTH = 300
 
 
@@ -21,6 +23,31 @@ class RequestError(TypicaError):
         self.param = param
         self.code = code
         self.status = status
+
+
+class FailureKind(Enum):
+    """Says why a request failed. The API picks the HTTP status for each kind."""
+
+    BAD_REQUEST = auto()
+    """The request asks for something impossible, such as an invalid grammar."""
+    MODEL_ERROR = auto()
+    """The model or the engine went wrong, through no fault of the request."""
+    UNAVAILABLE = auto()
+    """The server cannot do the work now, and another try may succeed."""
+    READER_TOO_SLOW = auto()
+    """The client fell too far behind in reading its reply."""
+    MEMORY_FULL = auto()
+    """The reply outgrew the memory that is left for clients."""
+
+
+class RequestFailed(Exception):
+    """The engine could not complete a request. The message is meant for its client."""
+
+    def __init__(
+        self, message: str, kind: FailureKind = FailureKind.BAD_REQUEST
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 def first_line(error: BaseException) -> str:

@@ -11,8 +11,10 @@ from tests.serving import serve, wait_for
 from typica.api.metrics import Metrics
 from typica.api.middleware.request_log import RequestLog
 
-KEY, OTHER_KEY = "first-key-8231", "second-key-5577"
-FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
+KEY = "first-key-8231"
+OTHER_KEY = "second-key-5577"
+FRIEND = "https://friend.example"
+STRANGER = "https://stranger.example"
 BODY = {"prompt": "a", "max_tokens": 1}
 
 

@@ -33,7 +33,8 @@ def test_replies_validate_against_the_clients_types(smol):
     *chunks, last = (
         ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in stream
     )
-    choice, deltas = whole.choices[0], [chunk.choices[0] for chunk in chunks]
+    choice = whole.choices[0]
+    deltas = [chunk.choices[0] for chunk in chunks]
     assert "Paris" in choice.message.content and deltas[0].delta.role == "assistant"
     assert (
         "".join(delta.delta.content or "" for delta in deltas) == choice.message.content
@@ -100,7 +101,8 @@ def test_a_special_token_is_text_in_a_message_and_a_token_in_a_raw_prompt(smol):
 
 @pytest.mark.parametrize("fields", [{}, {"bpe_dropout": 0.3, "seed": 4}])
 def test_on_the_twentieth_turn_the_previous_prompt_is_cached(smol, fields):
-    messages, previous = [], 0
+    messages = []
+    previous = 0
     for turn in range(20):
         messages.append({"role": "user", "content": f"Count to {turn} once more."})
         reply = smol.ok(PATH, messages=messages, max_tokens=2, **fields)

@@ -13,7 +13,8 @@ from typica.api.schemas.tokenizer import TokenizeBody
 from typica.errors import RequestError
 from typica.sampling.params import SamplingParams
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 
 
 def requests_of(client):
@@ -53,10 +54,8 @@ def assert_each_token_has_alternatives(choices, count):
     *tokens, closing = choices
     assert tokens and closing["finish_reason"]
     for choice in tokens:
-        (token,), (alternatives,) = (
-            choice["logprobs"]["tokens"],
-            choice["logprobs"]["top_logprobs"],
-        )
+        (token,) = choice["logprobs"]["tokens"]
+        (alternatives,) = choice["logprobs"]["top_logprobs"]
         assert token in alternatives
         assert len(alternatives) in (count, count + 1)
 
@@ -138,11 +137,10 @@ def test_node_retrieves_a_model_by_its_escaped_name(smol):
 
 
 def test_node_chat_is_the_same_streamed(smol):
-    whole, events = (
-        smol.ok(CHAT, **NODE["chat"]),
-        stream(smol, CHAT, NODE["chat_stream"]),
-    )
-    (choice,), choices = whole["choices"], deltas(events)
+    whole = smol.ok(CHAT, **NODE["chat"])
+    events = stream(smol, CHAT, NODE["chat_stream"])
+    (choice,) = whole["choices"]
+    choices = deltas(events)
     assert text_of(choices) == choice["message"]["content"] != ""
     # Its stream helper throws without a role or a finish reason.
     assert choices[0]["delta"]["role"] == "assistant"

@@ -40,10 +40,8 @@ def test_the_openai_client_streams_with_the_extensions(smol):
         "logprobs": 1,
         "extra_body": {"typical_p": 0.4, "typical_p_sigma": 1},
     }
-    chunks, whole = (
-        list(client.completions.create(stream=True, **fields)),
-        client.completions.create(**fields),
-    )
+    chunks = list(client.completions.create(stream=True, **fields))
+    whole = client.completions.create(**fields)
     assert len(chunks) == 17
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
     openai.types.Completion.model_validate(whole.to_dict())
@@ -311,10 +309,8 @@ def test_streamed_usage_equals_whole_usage(smol):
 
 
 def test_a_banned_phrase_never_arrives_in_any_case(smol):
-    prompt, fields = (
-        "Paris, Paris, PARIS, paris, Paris, Paris, Paris,",
-        {"temperature": 0, "max_tokens": 24},
-    )
+    prompt = "Paris, Paris, PARIS, paris, Paris, Paris, Paris,"
+    fields = {"temperature": 0, "max_tokens": 24}
     assert "Paris" in smol.complete(prompt, **fields)["text"]
     events = smol.events(
         PATH,
@@ -383,10 +379,8 @@ def test_the_end_of_the_context(tiny_folder):
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_each_choice_reports_the_seed_that_replays_it(smol, dropout):
-    prompts, fields = (
-        [STORY, "Unquestionably"],
-        {"max_tokens": 5, "bpe_dropout": dropout},
-    )
+    prompts = [STORY, "Unquestionably"]
+    fields = {"max_tokens": 5, "bpe_dropout": dropout}
     choices = smol.ok(PATH, prompt=prompts, n=3, seed=1, **fields)["choices"]
     seeds = [choice["seed"] for choice in choices]
     assert seeds[0] == seeds[3] == 1 and len(set(seeds)) == 3

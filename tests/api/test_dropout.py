@@ -12,10 +12,8 @@ TEXT = (
 
 
 def test_the_server_agrees_with_the_library_under_concurrent_use(smol):
-    library, cases = (
-        BPEDropout(load_tokenizer(SMOL)),
-        [(p, seed) for p in (0, 0.1, 0.5, 1) for seed in range(6)],
-    )
+    library = BPEDropout(load_tokenizer(SMOL))
+    cases = [(p, seed) for p in (0, 0.1, 0.5, 1) for seed in range(6)]
     with ThreadPoolExecutor(8) as pool:
         replies = list(
             pool.map(

@@ -56,10 +56,8 @@ def test_analysis(smol, scored):
 
 def test_candidates_show_the_kept_set_and_its_edges(smol, scored):
     logits = scored[1][-1]
-    (probabilities, deviation), members = (
-        deviations(logits),
-        typical_set(logits, *TYPICAL.values(), range(17)),
-    )
+    (probabilities, deviation) = deviations(logits)
+    members = typical_set(logits, *TYPICAL.values(), range(17))
     reply = smol.ok("/v1/candidates", prompt=TEXT, **TYPICAL)
     assert (reply["kept"], reply["kept_mass"]) == (
         members.sum(),
@@ -83,10 +81,8 @@ def test_candidates_show_the_kept_set_and_its_edges(smol, scored):
 )
 def test_a_trace_is_the_same_streamed_and_changes_nothing(smol, path, prompt):
     fields = {"model": f"{SMOL}:sigma", "seed": 1, "max_tokens": 5, **prompt}
-    whole, events = (
-        smol.ok(path, trace=True, **fields),
-        smol.events(path, trace=True, **fields),
-    )
+    whole = smol.ok(path, trace=True, **fields)
+    events = smol.events(path, trace=True, **fields)
     trace = whole["choices"][0].pop("trace")
     assert [
         entry for event in events for entry in event["choices"][0].get("trace", [])

@@ -27,7 +27,8 @@ from typica.text.chat import ChatTemplate
 from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer
 
-BODY_SIZE, PLACES = 2**20, 8
+BODY_SIZE = 2**20
+PLACES = 8
 LIMITS = {
     "max-body-mb": 1,
     "max-json-depth": 8,
@@ -286,7 +287,8 @@ def test_a_body_just_under_the_limit_is_refused_cheaply(roomy, name):
 
 @pytest.mark.parametrize("start", [2**16 - 7, 2**16 - 3, 2**16 - 1, 2**16])
 def test_a_typed_control_token_stays_text_across_the_windows_of_a_long_message(start):
-    tokenizer, content = byte_tokenizer(), "a" * start + "<|end|><|end|>"
+    tokenizer = byte_tokenizer()
+    content = "a" * start + "<|end|><|end|>"
     template = ChatTemplate(
         tokenizer,
         PromptEncoder(tokenizer),

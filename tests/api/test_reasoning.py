@@ -61,7 +61,8 @@ RESPONSE_TEMPLATE = {
     ids=["hermes", "response template"],
 )
 def scripted(request, tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("scripted"), byte_tokenizer()
+    folder = tmp_path_factory.mktemp("scripted")
+    tokenizer = byte_tokenizer()
     tokenizer.add_tokens([*CALLING[:-1], *ANSWERING[:-1]])
     tokenizer.response_template = request.param
     model = random_model(tiny_config("llama", vocab_size=len(tokenizer)))
@@ -69,10 +70,8 @@ def scripted(request, tmp_path_factory):
         weight.fill_("norm" in name)
     for step, pair in enumerate([*pairwise(CALLING), *pairwise(ANSWERING)]):
         token, following = tokenizer.convert_tokens_to_ids(pair)
-        (
-            model.model.embed_tokens.weight[token, step],
-            model.lm_head.weight[following, step],
-        ) = 1, 10
+        model.model.embed_tokens.weight[token, step] = 1
+        model.lm_head.weight[following, step] = 10
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "own.jinja").write_text(TEMPLATE, "utf-8-sig")

@@ -258,7 +258,8 @@ def test_a_tool_round_trip(client, choice):
         messages=ASK, tool_choice=choice, **fields
     ) as stream:
         streamed = stream.get_final_completion().choices[0]
-    (call,), (streamed_call,) = whole.message.tool_calls, streamed.message.tool_calls
+    (call,) = whole.message.tool_calls
+    (streamed_call,) = streamed.message.tool_calls
     assert (
         whole.finish_reason == streamed.finish_reason == "tool_calls"
         and whole.message.content is None

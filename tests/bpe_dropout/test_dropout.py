@@ -63,7 +63,8 @@ def test_with_no_merge_dropped_the_merge_loop_equals_the_tokenizer(kind, text):
 @given(text=texts, p=probabilities, seed=seeds)
 def test_the_decoded_text_is_that_of_the_ordinary_encoding(kind, text, p, seed):
     tokenizer, dropout = build(kind)
-    ordinary, dropped = tokenizer.encode(text).ids, dropout.encode(text, p, seed=seed)
+    ordinary = tokenizer.encode(text).ids
+    dropped = dropout.encode(text, p, seed=seed)
     assert tokenizer.decode(dropped, False) == tokenizer.decode(ordinary, False)
 
 

@@ -33,7 +33,7 @@ class AnyToken:
     def copies(self, count):
         return [self] * count
 
-    def has_mask(self):
+    def mask_is_ready(self):
         return True
 
     def mask(self):

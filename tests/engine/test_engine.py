@@ -19,8 +19,9 @@ from tests.engine.traffic import (
     mixed_requests,
     outcome,
 )
+from typica.errors import FailureKind
 from typica.grammars import matcher as grammars
-from typica.grammars.matcher import Grammar
+from typica.grammars.matcher import GrammarMatcher
 from typica.sampling.logprobs import LogprobOptions
 
 
@@ -46,7 +47,8 @@ def test_on_the_cpu_results_are_the_same_to_the_bit(
         replay=replay,
         overlap=overlap,
     )
-    replies, expected = run(engine, requests), alone(decoder, requests)
+    replies = run(engine, requests)
+    expected = alone(decoder, requests)
     assert {key: outcome(reply) for key, reply in replies.items()} == {
         key: outcome(reply) for key, reply in expected.items()
     }
@@ -56,7 +58,8 @@ def test_on_the_cpu_results_are_the_same_to_the_bit(
 
 @pytest.mark.parametrize("seed", range(4))
 def test_cancelling_with_a_step_in_flight_harms_no_other_request(decoder, seed):
-    requests, chance = mixed_requests(27, seed), random.Random(seed)
+    requests = mixed_requests(27, seed)
+    chance = random.Random(seed)
     doomed = {chance.randrange(80): id for id in chance.sample(range(27), 12)}
     engine = new_engine(decoder, blocks=8, tokens=40, replay=True, overlap=True)
     replies = run(engine, requests, lambda step: engine.cancel(doomed.get(step, -1)))
@@ -108,7 +111,8 @@ def test_the_cuda_kernels_end_to_end(graphs):
 def test_choices_compute_and_hold_their_prompt_once(
     decoder, monkeypatch, overlap, step_tokens, scores
 ):
-    engine, loads = new_engine(decoder, tokens=step_tokens, overlap=overlap), []
+    engine = new_engine(decoder, tokens=step_tokens, overlap=overlap)
+    loads = []
     computed = count_computed(monkeypatch)
     choices = request(0, range(100), 4, n=8, ignore_eos=True, prompt_scores=scores)
     replies = run(engine, [choices], lambda _: loads.append(engine.load))
@@ -124,7 +128,8 @@ def test_choices_compute_and_hold_their_prompt_once(
 
 
 def test_many_choices_leave_another_callers_prefix_cached(decoder):
-    engine, chat = new_engine(decoder, blocks=32), request(0, range(200), 1)
+    engine = new_engine(decoder, blocks=32)
+    chat = request(0, range(200), 1)
     run(engine, [chat])
     run(engine, [request(1, range(50, 200), 2, n=16)])
     assert run(engine, [chat])[0, 0].finished.cached_tokens == 192
@@ -169,10 +174,8 @@ def test_a_prompt_may_fill_the_whole_cache(decoder, overlap, fields):
 def test_nan_in_one_sequence_fails_it_alone_and_leaves_no_trace_in_the_cache(overlap):
     decoder = decoder_of(MODEL, make_kernels("cpu", torch.bfloat16))
     decoder.embeddings[258] = torch.nan
-    engine, sound = (
-        new_engine(decoder, blocks=4, overlap=overlap),
-        request(1, [5, 6, 7], 60, custom_token_bans=[258]),
-    )
+    engine = new_engine(decoder, blocks=4, overlap=overlap)
+    sound = request(1, [5, 6, 7], 60, custom_token_bans=[258])
     replies = run(
         engine,
         [
@@ -198,12 +201,10 @@ def test_a_token_whose_values_are_not_finite_spoils_no_shared_prefix(kernels, dt
         dtype = torch.bfloat16 if dtype == torch.float16 else dtype
     decoder = decoder_of(MODEL, make_kernels(kernels.name, dtype))
     decoder.embeddings[258] = torch.nan
-    engine, sound = (
-        new_engine(decoder),
-        request(1, [*range(35), 7], 2, custom_token_bans=[258]),
-    )
+    engine = new_engine(decoder)
+    sound = request(1, [*range(35), 7], 2, custom_token_bans=[258])
     failed = run(engine, [request(0, [*range(35), 258, 1, 2])])[0, 0].failed
-    assert failed.status == 500
+    assert failed.kind is FailureKind.MODEL_ERROR
     reply = run(engine, [sound])[1, 0]
     assert reply.finished.cached_tokens == 32
     assert reply.tokens == run(new_engine(decoder), [sound])[1, 0].tokens
@@ -267,14 +268,15 @@ def test_a_slow_mask_delays_only_its_own_request(decoder, monkeypatch, overlap):
         request(1, [2], 50, ignore_eos=True),
     ]
     expected = alone(decoder, requests)
-    compute, may_go_on = Grammar._compute_mask, threading.Event()
+    compute = GrammarMatcher._compute_mask
+    may_go_on = threading.Event()
 
     def held_up(grammar):
         assert may_go_on.wait(20)
         return compute(grammar)
 
     monkeypatch.setattr(grammars, "_SLOW_MASK_SECONDS", -1)
-    monkeypatch.setattr(Grammar, "_compute_mask", held_up)
+    monkeypatch.setattr(GrammarMatcher, "_compute_mask", held_up)
     engine = new_engine(decoder, overlap=overlap)
     replies = run(
         engine,

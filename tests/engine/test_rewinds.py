@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.conftest import make_kernels
 from tests.engine.driving import decoder_of, new_engine, request, run
 from tests.models import random_model, tiny_config
-from typica.grammars import ReplyGrammar, regex_rules
+from typica.grammars import ReplyGrammarBuilder, regex_rules
 from typica.grammars.compiler import GrammarCompiler
 from typica.text.vocabulary import Vocabulary
 
@@ -48,7 +48,9 @@ def small_tokenizer():
 
 TOKENIZER = small_tokenizer()
 VOCABULARY = Vocabulary(TOKENIZER)
-SIZE, END, PAD = len(TOKENIZER), TOKENIZER.eos_token_id, TOKENIZER.pad_token_id
+SIZE = len(TOKENIZER)
+END = TOKENIZER.eos_token_id
+PAD = TOKENIZER.pad_token_id
 IN_USE = [
     token
     for token in range(END)
@@ -66,7 +68,7 @@ def decoder():
 
 @cache
 def grammar_of(pattern):
-    grammar = ReplyGrammar({})
+    grammar = ReplyGrammarBuilder({})
     grammar.allow(regex_rules(pattern))
     return COMPILER.compile(grammar.source())
 
@@ -84,12 +86,12 @@ def holds(text, banned):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_no_reply_holds_a_banned_phrase_or_a_stop_string(decoder, overlap):
-    chance, cases, requests = random.Random(overlap), [], []
+    chance = random.Random(overlap)
+    cases = []
+    requests = []
     for id in range(500):
-        banned, stops = (
-            phrases(chance, 6, [1, 2, 2, 3, 3, 4]),
-            phrases(chance, 2, [3, 4]),
-        )
+        banned = phrases(chance, 6, [1, 2, 2, 3, 3, 4])
+        stops = phrases(chance, 2, [3, 4])
         pattern = chance.choice([None, None, "[abé ]+", "(a|b|ab |Aé)*b"])
         cases.append((banned, stops, pattern))
         fields = {
@@ -135,7 +137,9 @@ def test_no_reply_holds_a_banned_phrase_or_a_stop_string(decoder, overlap):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_content_filter_comes_only_when_every_way_on_is_banned(decoder, overlap):
-    chance, cases, requests = random.Random(overlap), [], []
+    chance = random.Random(overlap)
+    cases = []
+    requests = []
     for id in range(150):
         slots = [
             [

@@ -82,7 +82,8 @@ def test_truncating_never_rewrites_a_published_block():
     scheduler, (sequence,) = scheduler_with([(0, 62)])
     for _ in range(5):
         step(scheduler)
-    published, digest = sequence.blocks.tables[0][1], sequence.digest(1)
+    published = sequence.blocks.tables[0][1]
+    digest = sequence.digest(1)
     scheduler.truncate(sequence, 63)
     assert step(scheduler) == {sequence: 31}
     assert (

@@ -77,8 +77,11 @@ class Simulation:
         self.overlap = overlap
         self.rewinds = rewinds
         self.rewind_lengths = itertools.cycle(rewind_lengths)
-        self.chance, self.slots = random.Random(0), {}
-        self.live, self.in_flight, self.ended = {}, [], {}
+        self.chance = random.Random(0)
+        self.slots = {}
+        self.live = {}
+        self.in_flight = []
+        self.ended = {}
         self.computed = self.most_blocks = 0
 
     def run(self, jobs):
@@ -164,7 +167,8 @@ class Simulation:
                 assert self.slots[slot] == content
 
     def _collect(self, now):
-        landed, self.in_flight = self.in_flight, []
+        landed = self.in_flight
+        self.in_flight = []
         for sequence, token in landed:
             sequence.in_flight = False
             if sequence not in self.live:
@@ -275,7 +279,8 @@ def test_a_shared_prompt_is_computed_and_held_once(overlap):
         ]
         simulation = Simulation(200, 32, chance.choice([40, 256, 2048]), overlap)
         simulation.run(jobs)
-        shared, sequences = (len(prompt) - 1) // BLOCK_SIZE, sum(job.n for job in jobs)
+        shared = (len(prompt) - 1) // BLOCK_SIZE
+        sequences = sum(job.n for job in jobs)
         own_tokens = len(prompt) - shared * BLOCK_SIZE + 4
         assert simulation.computed == shared * BLOCK_SIZE + sequences * own_tokens
         assert simulation.most_blocks <= shared + sequences * 2
@@ -284,7 +289,8 @@ def test_a_shared_prompt_is_computed_and_held_once(overlap):
 @pytest.mark.parametrize("arrives", [20, 60])
 def test_a_request_that_cannot_fit_yet_evicts_nobody_and_lets_a_small_one_pass(arrives):
     simulation = Simulation(100, 64, 256)
-    large, small = Job(arrives, [2] * 99 * 32, 5), Job(arrives + 1, [3] * 3, 5)
+    large = Job(arrives, [2] * 99 * 32, 5)
+    small = Job(arrives + 1, [3] * 3, 5)
     ended = simulation.run([Job(0, [1] * 10, 200, n=8), large, small])
     assert (ended[0], ended[2], simulation.scheduler.preemptions) == (
         199,

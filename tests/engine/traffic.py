@@ -4,7 +4,7 @@ import random
 
 from tests.engine.driving import new_engine, request, run
 from tests.models import random_model, tiny_config
-from typica.grammars import ReplyGrammar, regex_rules
+from typica.grammars import ReplyGrammarBuilder, regex_rules
 from typica.grammars.compiler import GrammarCompiler
 from typica.kernels.cpu.backend import CpuKernels
 from typica.model.executor import Executor
@@ -26,7 +26,7 @@ class PaddingKernels(CpuKernels):
 
 
 def grammar_of(pattern):
-    grammar = ReplyGrammar({})
+    grammar = ReplyGrammarBuilder({})
     grammar.allow(regex_rules(pattern))
     return GrammarCompiler(TOKENIZER.backend_tokenizer, 259, frozenset([END])).compile(
         grammar.source()

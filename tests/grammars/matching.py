@@ -2,7 +2,7 @@
 
 from llguidance import LLMatcher, LLTokenizer
 
-from typica.grammars import ReplyGrammar
+from typica.grammars import ReplyGrammarBuilder
 from typica.text.tokenizer import byte_tokenizer
 
 END = 256
@@ -12,7 +12,7 @@ TRIE = LLTokenizer(TOKENIZER.backend_tokenizer.to_str(), 259, [END])
 
 
 def matcher_of(rules):
-    grammar = ReplyGrammar({})
+    grammar = ReplyGrammarBuilder({})
     grammar.allow(rules)
     matcher = LLMatcher(TRIE, grammar.source(), log_level=0)
     assert not matcher.is_error(), matcher.get_error()

@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from tests.grammars.matching import END, TOKENIZER
-from typica.errors import RequestError
-from typica.grammars import ReplyGrammar, json_rules, regex_rules
+from typica.errors import FailureKind, RequestFailed
+from typica.grammars import ReplyGrammarBuilder, json_rules, regex_rules
 from typica.grammars import compiler as grammar_compiler
 from typica.grammars.compiler import GrammarCompiler
 
 
 def source_of(rules):
-    grammar = ReplyGrammar({})
+    grammar = ReplyGrammarBuilder({})
     grammar.allow(rules)
     return grammar.source()
 
@@ -43,7 +43,7 @@ def test_cached_and_quick_grammars_pass_slow_ones(compiler, monkeypatch):
         assert all(future.cancel() for future in slow[1:])  # none has its answer yet
     finally:
         slow_process.resume()
-    with pytest.raises(RequestError, match="too complex"):
+    with pytest.raises(RequestFailed, match="too complex"):
         slow[0].result()
 
 
@@ -57,12 +57,12 @@ def test_a_grammar_that_outlasts_the_quick_trial_gets_the_full_time(
 
 
 def test_a_failure_that_llguidance_finds_names_the_tool(compiler):
-    grammar = ReplyGrammar({})
+    grammar = ReplyGrammarBuilder({})
     bad = {"properties": {"a": {"type": "string", "minLength": "x"}}}
-    grammar.allow_calls(
-        {"good": {"type": "object"}, "bad": bad}, several=False, amid_text=False
+    grammar.allow_tool_calls(
+        {"good": {"type": "object"}, "bad": bad}, several=False, allow_text=False
     )
-    with pytest.raises(RequestError, match=r"`bad`.*minLength"):
+    with pytest.raises(RequestFailed, match=r"`bad`.*minLength"):
         compiler.compile(grammar.source())
 
 
@@ -80,11 +80,11 @@ def test_a_trial_process_that_cannot_start_fails_only_that_request(
 ):
     with (
         monkeypatch.context() as patch,
-        pytest.raises(RequestError, match="cannot run") as refusal,
+        pytest.raises(RequestFailed, match="cannot run") as refusal,
     ):
         patch.setattr(sys, "executable", executable)
         compiler.compile(WORD)
-    assert refusal.value.status == 503
+    assert refusal.value.kind is FailureKind.UNAVAILABLE
     assert compiler.compile(WORD).failure is None
 
 
@@ -111,9 +111,9 @@ def test_writing_grammars_does_not_import_torch():
 
 def test_an_unexpected_error_is_the_requests_own(compiler, monkeypatch):
     monkeypatch.setattr(grammar_compiler, "new_matcher", lambda trie, source: 1 / 0)
-    with pytest.raises(RequestError, match="division by zero") as refusal:
+    with pytest.raises(RequestFailed, match="division by zero") as refusal:
         compiler.compile(WORD)
-    assert refusal.value.status == 500
+    assert refusal.value.kind is FailureKind.MODEL_ERROR
 
 
 def allows(grammar, token):
@@ -130,9 +130,9 @@ def takes(grammar, text):
 
 
 def test_a_call_repeats_no_key_of_a_dictionary(compiler):
-    source = ReplyGrammar({})
+    source = ReplyGrammarBuilder({})
     schema = {"type": "object", "additionalProperties": True}
-    source.allow_calls({"f": schema}, several=True, amid_text=False)
+    source.allow_tool_calls({"f": schema}, several=True, allow_text=False)
     compiled = compiler.compile(source.source())
 
     def calls(*arguments):

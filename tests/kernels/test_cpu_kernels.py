@@ -27,7 +27,9 @@ def weights_read_back(weight):
 def test_the_compact_form_takes_three_quarters_and_loses_nothing():
     torch.manual_seed(0)
     weight = (torch.randn(96, 512) * torch.logspace(-20, 20, 96)[:, None]).bfloat16()
-    weight[5], weight[7, 3], weight[9, :20] = 0, 0, weight[9, :20] / 2**14
+    weight[5] = 0
+    weight[7, 3] = 0
+    weight[9, :20] = weight[9, :20] / 2**14
     packed, restored = weights_read_back(weight)
     assert (
         packed.format == Format.COMPACT and packed.weight.nbytes == 0.75 * weight.nbytes
@@ -61,7 +63,8 @@ def test_a_capture_refuses_what_its_replay_would_leave_out(operation):
 def test_the_pool_lends_a_buffer_again_only_when_nothing_refers_to_it(keep_view):
     pool = Pool()
     view = pool.empty(4, 100, torch.float32)[:2]
-    address, view = view.data_ptr(), view if keep_view else None
+    address = view.data_ptr()
+    view = view if keep_view else None
     assert (pool.empty(4, 100, torch.float32).data_ptr() == address) != keep_view
 
 

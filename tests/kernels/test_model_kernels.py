@@ -89,11 +89,11 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
     def random(*shape):
         return torch.randn(shape, device=tuned.device)
 
-    norm, head = (
-        Norm(random(64), 1e-6),
-        tuned.pack(DenseWeight(random(100, 64).to(tuned.dtype))),
-    )
-    x, out, expected = random(2, 64), random(2, 100), random(2, 100)
+    norm = Norm(random(64), 1e-6)
+    head = tuned.pack(DenseWeight(random(100, 64).to(tuned.dtype)))
+    x = random(2, 64)
+    out = random(2, 100)
+    expected = random(2, 100)
     replay = tuned.capture(lambda: tuned.logits(tuned.norm(x, norm), head, 0.0, out))
     for _ in range(2):
         x.normal_()

@@ -11,7 +11,8 @@ from typica.kernels.operands import NO_TOKEN, Band
 
 
 def draw(kernels, logits, temperature, seed=0):
-    rows, device = len(logits), kernels.device
+    rows = len(logits)
+    device = kernels.device
     keys = torch.randint(
         -(2**31), 2**31, (rows, 2), generator=torch.Generator().manual_seed(seed)
     )
@@ -49,7 +50,9 @@ def test_greedy_takes_the_first_of_equals(kernels):
 def test_a_broken_row_stays_broken_and_fails_alone(kernels):
     logits = torch.zeros(4, 5000, device=kernels.device)
     logits[:, 7] = 50.0
-    logits[0, 4999], logits[1, 100], logits[2] = math.nan, math.inf, -math.inf
+    logits[0, 4999] = math.nan
+    logits[1, 100] = math.inf
+    logits[2] = -math.inf
     stats = kernels.row_stats(logits)
     assert stats.log_total.isnan().tolist() == [True, True, True, False]
     ones = torch.ones_like(stats.peak)

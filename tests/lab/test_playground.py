@@ -145,10 +145,8 @@ def test_sliders_follow_the_servers_schema_and_say_when_they_do_nothing(page, sm
     schema = smol.http.get("/openapi.json").json()["components"]["schemas"][
         "CompletionBody"
     ]["properties"]
-    box, hint = (
-        lane(page).get_by_role("spinbutton", name="δ"),
-        lane(page).locator(".hint"),
-    )
+    box = lane(page).get_by_role("spinbutton", name="δ")
+    hint = lane(page).locator(".hint")
     box.fill("-7")
     expect(box).to_have_attribute("max", f"{schema['typical_p_delta']['maximum']:g}")
     expect(hint).to_have_text(schema["typical_p_delta"]["description"])

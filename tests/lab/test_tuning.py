@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from typica.errors import TypicaError
-from typica.lab.objective import distance, measure, resampled_means, with_interval
+from typica.lab.objective import (
+    distance,
+    format_with_interval,
+    measure,
+    resampled_means,
+)
 from typica.lab.passages import CONTINUATION_TOKENS
 from typica.lab.search import GRID, search
 from typica.lab.tuning import make_plan
@@ -33,13 +38,15 @@ def test_distance(measures, expected):
 
 def test_the_interval_is_that_of_a_mean():
     rows = np.tile([[-10.0], [10.0]], (200, 1))  # a standard error of 0.5
-    assert with_interval(resampled_means(rows)[:, 0], "+.0f") == "+0 (-1, +1)"
+    assert format_with_interval(resampled_means(rows)[:, 0], "+.0f") == "+0 (-1, +1)"
 
 
 def test_differences_are_paired():
     rows = np.random.default_rng(1).normal(size=(30, 1))
     assert (
-        with_interval((resampled_means(rows + 2) - resampled_means(rows))[:, 0], ".2f")
+        format_with_interval(
+            (resampled_means(rows + 2) - resampled_means(rows))[:, 0], ".2f"
+        )
         == "2.00 (2.00, 2.00)"
     )
 
@@ -55,7 +62,8 @@ def toy_measures(typical_p, typical_p_sigma, typical_p_lambda, typical_p_delta):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_search_sees_through_noise(seed):
     """A trial errs by about a unit in each measure, and a round adds half as much."""
-    random, spread = np.random.default_rng(seed), np.array([0.1, 0.02, 0.005, 0.2])
+    random = np.random.default_rng(seed)
+    spread = np.array([0.1, 0.02, 0.005, 0.2])
 
     def run_trials(_, candidates):
         exact = np.array([toy_measures(**candidate) for candidate in candidates])

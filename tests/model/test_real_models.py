@@ -15,7 +15,8 @@ from typica.sampling.logprobs import LogprobOptions
 
 class Real:
     def __init__(self, name):
-        self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name)
+        self.name = name
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = self.load(torch.float32)
         self.decoder = load(name, make_kernels("cpu"))
         self.ids = self.tokenizer.encode(ENGLISH)[:200]
@@ -87,10 +88,8 @@ def test_a_seeded_reply_is_the_same_alone_batched_chunked_preempted_and_cached(r
         for blocks in (64, 5)
     )
     alone = run(new_engine(real.decoder, real.tokenizer), [seeded()])[0, 0]
-    batched, cached = (
-        run(engine, [*others, seeded()])[0, 0],
-        run(engine, [seeded()])[0, 0],
-    )
+    batched = run(engine, [*others, seeded()])[0, 0]
+    cached = run(engine, [seeded()])[0, 0]
     preempted = run(cramped, [*others, seeded()])[0, 0]
     assert cached.finished.cached_tokens == 64 and cramped.load.preemptions > 0
     for reply in (batched, cached, preempted):

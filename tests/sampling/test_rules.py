@@ -154,10 +154,8 @@ def test_a_bias_on_most_of_the_vocabulary_is_added_to_its_own_rows(kernels):
 
 
 def test_xtc_spares_a_newline(kernels):
-    logits, fields = (
-        np.log([0.4, 0.3, 0.2, 0.1]),
-        {"xtc_probability": 1, "xtc_threshold": 0.15},
-    )
+    logits = np.log([0.4, 0.3, 0.2, 0.1])
+    fields = {"xtc_probability": 1, "xtc_threshold": 0.15}
     assert kept(kernels, logits, **fields) == [2, 3]
     assert np.isfinite(sample(kernels, [logits], [state(**fields)], newline=1)[0]).all()
 
@@ -231,7 +229,8 @@ def test_the_repetition_penalty_can_spare_the_newline(kernels):
 
 
 def plain_penalties(logits, sequence, newline=3):
-    params, logits = sequence.params, logits.astype(np.float64)
+    params = sequence.params
+    logits = logits.astype(np.float64)
     for token in set(sequence.tokens[-params.repetition_penalty_range :]):
         if params.penalize_nl or token != newline:
             logits[token] *= params.repetition_penalty ** (
@@ -243,7 +242,8 @@ def plain_penalties(logits, sequence, newline=3):
 
 
 def test_penalties_follow_sequences_that_join_leave_move_and_rewind(kernels):
-    chance, vocab_size = random.Random(0), 37
+    chance = random.Random(0)
+    vocab_size = 37
 
     def new_state():
         return state(

@@ -130,11 +130,9 @@ def test_the_oracle_is_transformers_rule_with_the_extensions_off(tau):
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
 def test_draws_fit_the_typical_set(vary):
-    logits, setting, draws = (
-        np.random.default_rng(1).normal(0, 1.5, 60),
-        (0.5, 0.7, 1.5, 0.2),
-        4000,
-    )
+    logits = np.random.default_rng(1).normal(0, 1.5, 60)
+    setting = (0.5, 0.7, 1.5, 0.2)
+    draws = 4000
     states = [
         state(
             **fields(*setting),

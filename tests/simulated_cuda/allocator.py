@@ -43,7 +43,9 @@ class Allocation:
     """Device memory that lasts as long as some tensor refers to it."""
 
     def __init__(self, segment, offset, size):
-        self.segment, self.offset, self.size = segment, offset, size
+        self.segment = segment
+        self.offset = offset
+        self.size = size
         self.pool = segment.arena[0]
 
     def __del__(self):

@@ -54,7 +54,8 @@ class Device:
     """With `values` it computes, on the CPU and in Triton's interpreter. Without, it has only shapes."""
 
     def __init__(self, card, values):
-        self.card, self.values = card, values
+        self.card = card
+        self.values = values
         self.allocator = Allocator(card.memory - card.context)
         self.stream = DEFAULT_STREAM
         self.recording = None

@@ -59,12 +59,14 @@ def _check_access(name, pointers, mask):
     access = getattr(Builder, name)
 
     def checked(builder, *operands):
-        addresses, bounds = operands[pointers].data, operands[pointers].attr["bounds"]
+        addresses = operands[pointers].data
+        bounds = operands[pointers].attr["bounds"]
         used = addresses[
             np.broadcast_to(operands[mask].data, addresses.shape).astype(bool)
         ]
         if used.size and (used.min() < bounds.start or used.max() >= bounds.stop):
-            first, last = int(used.min()) - bounds.start, int(used.max()) - bounds.start
+            first = int(used.min()) - bounds.start
+            last = int(used.max()) - bounds.start
             raise IndexError(
                 f"out of bounds: bytes {first} to {last} of an argument of {len(bounds)}"
             )
@@ -75,7 +77,8 @@ def _check_access(name, pointers, mask):
 
 def _patch_the_language_once_a_launch():
     """The interpreter does it anew at each call of a helper, which would take most of the tests' time."""
-    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
     patched = set()
 
     def patch_once(function):

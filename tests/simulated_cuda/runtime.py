@@ -55,7 +55,8 @@ def _lend_a_device_guard():
     guards = (ctypes.c_void_p * 15).in_dll(
         library, "_ZN3c104impl26device_guard_impl_registryE"
     )
-    cuda, meta = 1, 14
+    cuda = 1
+    meta = 14
     guards[cuda] = guards[meta]
 
 
@@ -128,11 +129,13 @@ def _bound(kind, device):
 
 
 def _cuda_module(device):
-    card, allocator = device.card, device.allocator
+    card = device.card
+    allocator = device.allocator
 
     @contextmanager
     def use_stream(stream):
-        before, device.stream = device.stream, stream.handle
+        before = device.stream
+        device.stream = stream.handle
         try:
             yield
         finally:

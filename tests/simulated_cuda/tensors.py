@@ -35,7 +35,8 @@ class DeviceTensor(torch.Tensor):
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, inner.shape, device=CUDA, **layout
         )
-        tensor.inner, tensor.allocation = inner, allocation
+        tensor.inner = inner
+        tensor.allocation = allocation
         return tensor
 
     def __repr__(self):

@@ -56,7 +56,8 @@ def capture(step, stream=None, warm_up=True):
 
 
 def test_a_graph_replays_on_what_its_tensors_then_hold(device):
-    x, out = ones(4), ones(4)
+    x = ones(4)
+    out = ones(4)
     graph = capture(lambda: _shift[(1,)](x * 2, out, 0, 4))
     x.fill_(5)
     assert out.tolist() == [2] * 4
@@ -156,7 +157,8 @@ def test_a_replay_over_a_freed_tensor(device):
 
 
 def test_a_replay_after_a_sibling_took_the_workspace_with_it(device):
-    x, stream = ones(4, 4), torch.cuda.Stream()
+    x = ones(4, 4)
+    stream = torch.cuda.Stream()
     graphs = [capture(lambda: x @ x, stream) for _ in range(2)]
     graphs[0].replay()
     assert device.faults == []

@@ -65,7 +65,8 @@ def test_an_ordinary_conversation_tokenizes_as_in_transformers(
     st.booleans(),
 )
 def test_typed_control_tokens_stay_text(messages, for_dropout):
-    tokenizer, special = smol(), Vocabulary(smol()).special_ids
+    tokenizer = smol()
+    special = Vocabulary(smol()).special_ids
     ids = template_of(tokenizer).encode(messages, 9999, for_dropout=for_dropout).ids
     harmless = (
         template_of(tokenizer)
@@ -130,7 +131,8 @@ def test_the_developer_role_is_kept_only_where_the_template_knows_it(turn, expec
 
 
 def test_dropout_touches_message_text_alone_and_keeps_earlier_turns():
-    tokenizer, encoder = smol(), PromptEncoder(smol())
+    tokenizer = smol()
+    encoder = PromptEncoder(smol())
     first = [
         {"role": "system", "content": "Answer briefly"},
         {"role": "user", "content": "hello"},

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from typica.text.detokenizer import Banned, Detokenizer, Stopped, StopRules
-from typica.text.parsing import TagParser, Thinking
+from typica.text.parsing import TagParser, ThinkingTags
 from typica.text.phrases import Phrases
 
 LETTERS = "abAß中😀 "
@@ -55,13 +55,15 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(case, stops, include
 @given(split_text(), phrases)
 def test_only_unsent_tokens_are_taken_back_and_no_banned_phrase_gets_out(case, banned):
     text, tokens = case
-    reply, sent, kept = Detokenizer(StopRules(banned=banned)), [], []
+    reply = Detokenizer(StopRules(banned=banned))
+    sent = []
+    kept = []
     for token in tokens:
         kept.append(token)
         outcome = reply.push(token, token)
         if isinstance(outcome, Banned):
             del kept[-outcome.tokens :]
-            reply.keep_held(len(kept) - len(sent))
+            reply.rewind_to(len(kept) - len(sent))
         else:
             sent += outcome
     sent += reply.finish()
@@ -96,7 +98,7 @@ def test_a_banned_phrase_is_found_when_its_start_has_been_sent():
         [(None, " little")],
     ]
     assert reply.push(None, b" named") == Banned("boy named", " named", tokens=2)
-    reply.keep_held(0)
+    reply.rewind_to(0)
     assert reply.push(None, b" girl") == Banned("little girl", " girl", tokens=1)
 
 
@@ -123,8 +125,9 @@ def test_a_stop_string_may_name_a_hidden_token_or_span_one(stop, expected):
     ),
     st.booleans(),
 )
-def test_stop_strings_apply_to_the_content_alone(tokens, has_begun):
-    thinking, stops = Thinking("<t>", "</t>", has_begun), ["Q:", "\n\n", "t>"]
+def test_stop_strings_apply_to_the_content_alone(tokens, opened_in_prompt):
+    thinking = ThinkingTags("<t>", "</t>", opened_in_prompt)
+    stops = ["Q:", "\n\n", "t>"]
 
     def parts(text):
         parser = TagParser(thinking, "none")
@@ -135,7 +138,7 @@ def test_stop_strings_apply_to_the_content_alone(tokens, has_begun):
         ]
 
     thought, content = parts("".join(tokens))
-    if "<t>".startswith("".join(tokens).lstrip()) and not has_begun:
+    if "<t>".startswith("".join(tokens).lstrip()) and not opened_in_prompt:
         tokens = [*tokens, "a"]  # or it would be unknown whether the reply thinks
         thought, content = parts("".join(tokens))
     expected, _ = until_stopped(Detokenizer(StopRules(stops)), [content.encode()])
@@ -151,7 +154,8 @@ def test_a_character_that_the_prompt_began_is_completed():
 
 
 def test_a_long_near_match_costs_work_in_proportion_to_the_new_text(monkeypatch):
-    phrase, looks = "-" * 255 + "x", []
+    phrase = "-" * 255 + "x"
+    looks = []
     rules = StopRules([phrase], [phrase])
     starts_a_phrase = Phrases._starts_a_phrase
     monkeypatch.setattr(

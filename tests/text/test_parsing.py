@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from typica.text.parsing import TagParser, TemplateParser, Thinking
+from typica.text.parsing import TagParser, TemplateParser, ThinkingTags
 from typica.text.tokenizer import byte_tokenizer
 
-THINK = Thinking("<think>", "</think>")
+THINK = ThinkingTags("<think>", "</think>")
 CALL = (
     "<tool_call>\n"
     '{"name": "f", "arguments": {"a": {"b": "}\\"</tool_call>"}}}\n'
@@ -60,7 +60,7 @@ CASES = [
         [("reasoning_content", "Hm <."), ("content", "Yes <think>")],
     ),
     (
-        tags(THINK._replace(has_begun=True)),
+        tags(THINK._replace(opened_in_prompt=True)),
         "\nCut </thi",
         [("reasoning_content", "Cut </thi")],
     ),

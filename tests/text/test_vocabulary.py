@@ -58,7 +58,8 @@ def test_a_byte_level_piece_with_other_characters_reads_as_it_decodes(piece):
 
 @given(texts.filter(lambda text: not text.startswith(" ")))
 def test_offsets_index_the_text_as_it_was_given(tokenizer, text):
-    vocabulary, tokens = Vocabulary(tokenizer), tokenizer.encode(text)
+    vocabulary = Vocabulary(tokenizer)
+    tokens = tokenizer.encode(text)
     offsets = vocabulary.offsets_in(text, tokens)
     slices = [
         text[start:end]

@@ -13,9 +13,7 @@ from starlette.types import Scope
 
 from typica.api.schemas.base import known_names
 from typica.api.state import state_of
-from typica.engine.client import RequestFailed
-from typica.engine.messages import FailureKind
-from typica.errors import RequestError
+from typica.errors import FailureKind, RequestError, RequestFailed
 
 _CLIENT_DISCONNECTED = 499  # seen only in the log
 _MAX_LOGGED_PARAM_DEPTH = 8

@@ -104,12 +104,12 @@ def tune(
 
     from typica.lab import tuning
     from typica.lab.client import connect
-    from typica.lab.display import progress_on, tuning_view
+    from typica.lab.display import progress_display, tuning_view
 
     _check_preset_name(name)
     texts = _read_texts(files, verbatim)
     console = Console(stderr=True, highlight=False)
-    with connect(url, api_key) as client, progress_on(console) as on_progress:
+    with connect(url, api_key) as client, progress_display(console) as on_progress:
         model = client.model()
         result = tuning.tune(client, texts, budget, seed, on_progress)
     console.print(tuning_view(result))

@@ -15,23 +15,15 @@ from typica.engine.messages import (
     Cancel,
     Event,
     Failed,
-    FailureKind,
     Finished,
     Load,
     Prompt,
     Request,
 )
+from typica.errors import FailureKind, RequestFailed
 from typica.sampling.params import SamplingParams
 
 _STALL_SECONDS = 300  # far more than any step takes, compiling included
-
-
-class RequestFailed(Exception):
-    """A request could not be completed. The message is meant for its client."""
-
-    def __init__(self, message: str, kind: FailureKind) -> None:
-        super().__init__(message)
-        self.kind = kind
 
 
 class Submission:

@@ -23,7 +23,8 @@ from typica.engine.request_rules import RequestRules
 from typica.engine.scheduler import Scheduler
 from typica.engine.sequence import Sequence
 from typica.engine.token_budget import Chunk
-from typica.grammars.matcher import Grammar
+from typica.errors import FailureKind
+from typica.grammars.matcher import GrammarMatcher
 from typica.kernels.operands import NO_TOKEN
 from typica.kernels.transfer import upload
 from typica.model.executor import Executor
@@ -114,7 +115,7 @@ class Engine:
             preemptions=self._scheduler.preemptions,
         )
 
-    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+    def add(self, request: Request, grammar: GrammarMatcher | None = None) -> None:
         rules = RequestRules(
             request,
             self._vocabulary,
@@ -159,7 +160,7 @@ class Engine:
 
     def _schedule(self) -> list[Chunk]:
         for generation in list(self._paused):
-            if generation.is_over or generation.has_mask():
+            if generation.is_over or generation.mask_is_ready():
                 self._paused.remove(generation)
                 generation.sequence.is_paused = False
         if self._short_rope:
@@ -238,7 +239,7 @@ class Engine:
             if sequence.computed != len(sequence.tokens):
                 continue
             generation = self._generations[sequence]
-            if generation.state.constraint and not generation.has_mask():
+            if generation.state.constraint and not generation.mask_is_ready():
                 self._pause(generation)
                 continue
             states[row] = generation.state
@@ -301,7 +302,7 @@ class Engine:
             return []
         scores = landed.scores.wait()
         if not all(math.isfinite(score.entropy) for score in scores):
-            return self._fail(scorer, _NOT_FINITE, 500)
+            return self._fail(scorer, _NOT_FINITE, FailureKind.MODEL_ERROR)
         if landed.positions.stop == scorer.state.prompt_length - 1:
             for follower in scorer.followers:
                 self._scheduler.add(follower.sequence)
@@ -325,7 +326,7 @@ class Engine:
             outcome = []
         if generation.is_over:
             self._retire(generation)
-        elif not self._overlap and not generation.has_mask():
+        elif not self._overlap and not generation.mask_is_ready():
             self._pause(
                 generation
             )  # which spares it a pass that it could not draw from
@@ -335,17 +336,20 @@ class Engine:
         state = generation.state
         allowed = state.allowed()
         if allowed is None or allowed.any():
-            return self._fail(generation, _NOT_FINITE, 500)
-        if state.constraint and state.constraint.failure:
-            return self._fail(generation, state.constraint.failure, 400)
+            return self._fail(generation, _NOT_FINITE, FailureKind.MODEL_ERROR)
+        grammar_failure = state.constraint and state.constraint.failure
+        if grammar_failure:
+            return self._fail(generation, grammar_failure, FailureKind.BAD_REQUEST)
         outcome = generation.leave_dead_end()
         if outcome is None:
-            return self._fail(generation, _NOTHING_TO_DRAW, 400)
+            return self._fail(generation, _NOTHING_TO_DRAW, FailureKind.BAD_REQUEST)
         return outcome
 
-    def _fail(self, generation: Generation, message: str, status: int) -> list[Event]:
+    def _fail(
+        self, generation: Generation, message: str, kind: FailureKind
+    ) -> list[Event]:
         self.cancel(generation.request.id)
-        return [Failed(generation.request.id, message, status)]
+        return [Failed(generation.request.id, message, kind)]
 
     def _retire(self, generation: Generation) -> None:
         generation.is_over = True

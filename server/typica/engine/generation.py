@@ -8,7 +8,7 @@ from typica.engine.backtracking import MAX_RETRIES, Backtracker
 from typica.engine.messages import Event, Finished, FinishReason, Request, Token
 from typica.engine.request_rules import RequestRules
 from typica.engine.sequence import Sequence
-from typica.grammars.matcher import Grammar
+from typica.grammars.matcher import GrammarMatcher
 from typica.sampling.logprobs import Score
 from typica.sampling.randomness import prompt_digest, stream_of
 from typica.sampling.state import SamplingState
@@ -39,7 +39,11 @@ class Generation:
     """
 
     def __init__(
-        self, rules: RequestRules, index: int, digest: bytes, grammar: Grammar | None
+        self,
+        rules: RequestRules,
+        index: int,
+        digest: bytes,
+        grammar: GrammarMatcher | None,
     ) -> None:
         """`digest` is that of the prompt, which is `request.prompts[index]`."""
         request = rules.request
@@ -76,9 +80,9 @@ class Generation:
     def is_full(self) -> bool:
         return len(self.sequence.tokens) >= self.sequence.max_length
 
-    def has_mask(self) -> bool:
+    def mask_is_ready(self) -> bool:
         """Tells whether the next token can be drawn without waiting for the grammar."""
-        return self.state.constraint is None or self.state.constraint.has_mask()
+        return self.state.constraint is None or self.state.constraint.mask_is_ready()
 
     def take_unscored(self, end: int) -> range:
         """Returns the positions before `end` whose logits score a token of the prompt.
@@ -161,9 +165,9 @@ class Generation:
 
     def _go_back(self, backtracker: Backtracker, count: int) -> Outcome:
         if backtracker.retries > MAX_RETRIES:
-            self._text.keep_held(0)
+            self._text.rewind_to(0)
             return self.finish("content_filter")
-        self._text.keep_held(backtracker.held)
+        self._text.rewind_to(backtracker.held)
         self.state.vetoes = backtracker.vetoes
         self.state.retries += 1
         if count:
@@ -177,7 +181,9 @@ class Generation:
         ]
 
 
-def new_generations(rules: RequestRules, grammar: Grammar | None) -> list[Generation]:
+def new_generations(
+    rules: RequestRules, grammar: GrammarMatcher | None
+) -> list[Generation]:
     """Returns one for each prompt. Of the choices that share one, the first scores it."""
     request = rules.request
     prompts = request.prompts

@@ -2,12 +2,12 @@
 
 from array import array
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
+from typica.errors import FailureKind
 from typica.sampling.logprobs import LogprobOptions, Score
 from typica.sampling.params import SamplingParams
-from typica.text.parsing import Thinking
+from typica.text.parsing import ThinkingTags
 
 FinishReason = Literal["stop", "length", "content_filter"]
 
@@ -32,7 +32,7 @@ class Request:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     include_stop: bool = False
-    thinking: Thinking | None = None  # stop strings do not apply between these tags
+    thinking: ThinkingTags | None = None  # stop strings do not apply between these tags
     hidden_ids: frozenset[int] = frozenset()  # tokens that add no text
     grammar: str | None = None
     scores: LogprobOptions | None = None  # for the reply's tokens
@@ -72,21 +72,6 @@ class Finished(NamedTuple):
     reason: FinishReason
     generated_tokens: int
     cached_tokens: int
-
-
-class FailureKind(Enum):
-    """Says why a request failed. The API picks the HTTP status for each kind."""
-
-    BAD_REQUEST = auto()
-    """The request asks for something impossible, such as an invalid grammar."""
-    MODEL_ERROR = auto()
-    """The model or the engine went wrong, through no fault of the request."""
-    UNAVAILABLE = auto()
-    """The server cannot do the work now, and another try may succeed."""
-    READER_TOO_SLOW = auto()
-    """The client fell too far behind in reading its reply."""
-    MEMORY_FULL = auto()
-    """The reply outgrew the memory that is left for clients."""
 
 
 class Failed(NamedTuple):

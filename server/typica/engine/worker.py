@@ -25,9 +25,9 @@ from typica.engine.messages import (
 )
 from typica.engine.prefault import Prefaulter
 from typica.engine.startup import find_device, start_engine
-from typica.errors import RequestError, TypicaError
+from typica.errors import RequestFailed, TypicaError
 from typica.grammars.compiler import GrammarCompiler
-from typica.grammars.matcher import Grammar
+from typica.grammars.matcher import GrammarMatcher
 from typica.logs import configure_logging
 from typica.text.tokenizer import load_tokenizer
 
@@ -41,7 +41,7 @@ class _Compiling(NamedTuple):
     """A request that waits for its grammar."""
 
     request: Request
-    grammar: Future[Grammar]
+    grammar: Future[GrammarMatcher]
 
 
 class Worker:
@@ -109,8 +109,8 @@ class Worker:
             del self._compiling[request.id]
             try:
                 self._engine.add(request, grammar.result())
-            except RequestError as error:
-                failures.append(Failed(request.id, str(error), error.status))
+            except RequestFailed as error:
+                failures.append(Failed(request.id, str(error), error.kind))
         return failures
 
 

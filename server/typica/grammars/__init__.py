@@ -14,7 +14,7 @@ A trial process, in `trial`, compiles each new grammar before the engine does, s
 a grammar that crashes llguidance or never finishes cannot take the engine with it.
 """
 
-from typica.grammars.reply_grammar import ReplyGrammar
+from typica.grammars.reply_grammar import ReplyGrammarBuilder
 from typica.grammars.rules import (
     Rules,
     choice_rules,
@@ -24,7 +24,7 @@ from typica.grammars.rules import (
 )
 
 __all__ = [
-    "ReplyGrammar",
+    "ReplyGrammarBuilder",
     "Rules",
     "choice_rules",
     "json_rules",

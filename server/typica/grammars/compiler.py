@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, cast
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from typica.errors import RequestError, first_line
-from typica.grammars.matcher import Grammar
+from typica.errors import FailureKind, RequestFailed, first_line
+from typica.grammars.matcher import GrammarMatcher
 from typica.grammars.trial import (
     MEMORY_LIMIT_MB,
     GrammarTrial,
@@ -53,22 +53,22 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_ids = end_ids
-        self._cache: OrderedDict[str, Grammar] = OrderedDict()
+        self._cache: OrderedDict[str, GrammarMatcher] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._quick_queue = ThreadPoolExecutor(1)
         self._slow_queue = ThreadPoolExecutor(1)
 
-    def compile(self, source: str) -> Grammar:
+    def compile(self, source: str) -> GrammarMatcher:
         """Compiles a grammar, and waits for the result."""
         return self.submit(source).result()
 
-    def submit(self, source: str) -> Future[Grammar]:
+    def submit(self, source: str) -> Future[GrammarMatcher]:
         """Starts to compile a grammar.
 
         The future is done at once if the grammar is cached. It fails only with a
-        `RequestError`.
+        `RequestFailed`.
         """
-        future: Future[Grammar] = Future()
+        future: Future[GrammarMatcher] = Future()
         grammar = self._cached(source)
         if grammar is not None:
             future.set_result(grammar)
@@ -76,15 +76,19 @@ class GrammarCompiler:
             self._enqueue(source, future, is_slow=False)
         return future
 
-    def _enqueue(self, source: str, future: Future[Grammar], *, is_slow: bool) -> None:
+    def _enqueue(
+        self, source: str, future: Future[GrammarMatcher], *, is_slow: bool
+    ) -> None:
         queue = self._slow_queue if is_slow else self._quick_queue
         try:
             queue.submit(self._resolve, source, future, is_slow=is_slow)
         except RuntimeError as error:  # The system cannot start another thread.
             message = f"New grammars cannot be compiled: {error}"
-            future.set_exception(RequestError(message, status=503))
+            future.set_exception(RequestFailed(message, FailureKind.UNAVAILABLE))
 
-    def _resolve(self, source: str, future: Future[Grammar], *, is_slow: bool) -> None:
+    def _resolve(
+        self, source: str, future: Future[GrammarMatcher], *, is_slow: bool
+    ) -> None:
         """Gives the future its grammar or its error, or moves it to the slow queue."""
         if future.done():
             return
@@ -92,19 +96,19 @@ class GrammarCompiler:
         with suppress(InvalidStateError):
             try:
                 grammar = self._cached(source) or self._compile(source, is_slow=is_slow)
-            except RequestError as error:
+            except RequestFailed as error:
                 future.set_exception(error)
             except BaseException as error:  # A panic in llguidance is no `Exception`.
                 _log.exception("A grammar could not be compiled.")
                 message = f"The grammar could not be compiled: {first_line(error)}"
-                future.set_exception(RequestError(message, status=500))
+                future.set_exception(RequestFailed(message, FailureKind.MODEL_ERROR))
             else:
                 if grammar is None:
                     self._enqueue(source, future, is_slow=True)
                 else:
                     future.set_result(grammar)
 
-    def _compile(self, source: str, *, is_slow: bool) -> Grammar | None:
+    def _compile(self, source: str, *, is_slow: bool) -> GrammarMatcher | None:
         """Compiles and caches a grammar, or returns None if it needs the slow queue."""
         trial = self._resources.slow_trial if is_slow else self._resources.quick_trial
         seconds = _SLOW_SECONDS if is_slow else _QUICK_SECONDS
@@ -112,22 +116,22 @@ class GrammarCompiler:
         if verdict is Verdict.OUT_OF_TIME and not is_slow:
             return None
         if verdict is not Verdict.SURVIVED:
-            raise RequestError(
+            raise RequestFailed(
                 "The schema or grammar is too complex: it nests too deeply, "
                 f"or takes over {_SLOW_SECONDS} s or {MEMORY_LIMIT_MB} MB to compile."
             )
         grammar = self._new_grammar(source)
         if grammar.failure:
             tool_failure = self._find_failing_tool(source, trial, seconds)
-            raise RequestError(tool_failure or grammar.failure)
+            raise RequestFailed(tool_failure or grammar.failure)
         self._add_to_cache(source, grammar)
         return grammar
 
-    def _new_grammar(self, source: str) -> Grammar:
+    def _new_grammar(self, source: str) -> GrammarMatcher:
         matcher = new_matcher(self._resources.trie, source)
         if _tool_schemas(source):
             matcher = cast(LLMatcher, UniqueKeyMatcher(matcher, self._quote_tokens))
-        return Grammar(matcher, self._vocab_size)
+        return GrammarMatcher(matcher, self._vocab_size)
 
     def _find_failing_tool(
         self, source: str, trial: GrammarTrial, seconds: float
@@ -145,13 +149,13 @@ class GrammarCompiler:
                 return f"{schema['title']}: {failure}"
         return None
 
-    def _cached(self, source: str) -> Grammar | None:
+    def _cached(self, source: str) -> GrammarMatcher | None:
         with self._cache_lock:
             if source in self._cache:
                 self._cache.move_to_end(source)
             return self._cache.get(source)
 
-    def _add_to_cache(self, source: str, grammar: Grammar) -> None:
+    def _add_to_cache(self, source: str, grammar: GrammarMatcher) -> None:
         with self._cache_lock:
             self._cache[source] = grammar
             if len(self._cache) > _CACHED_GRAMMARS:
@@ -171,7 +175,7 @@ class GrammarCompiler:
         try:
             trie = trie_spec.build()
         except ValueError as error:
-            raise RequestError(
+            raise RequestFailed(
                 f"This model's tokenizer cannot be held to a grammar: {error}"
             ) from error
         return _Resources(

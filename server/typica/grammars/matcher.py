@@ -46,7 +46,7 @@ def _lower_thread_priority() -> None:
         os.nice(10)
 
 
-class Grammar:
+class GrammarMatcher:
     """A compiled grammar, together with one reply's place in it.
 
     A mask usually takes microseconds, and is computed during the engine's step. A
@@ -80,7 +80,7 @@ class Grammar:
             for _ in range(count)
         ]
 
-    def has_mask(self) -> bool:
+    def mask_is_ready(self) -> bool:
         """Starts to compute the next mask if need be, and says whether it is ready."""
         mask = self._request_mask()
         return mask.done() if isinstance(mask, Future) else True

@@ -9,10 +9,10 @@ from llguidance import regex_to_lark
 
 from typica.grammars.lark import literal
 from typica.grammars.rules import Rules, arguments_rules
-from typica.text.parsing import CALL_CLOSE, CALL_OPEN, Thinking
+from typica.text.parsing import TOOL_CALL_CLOSE, TOOL_CALL_OPEN, ThinkingTags
 
 
-class ReplyGrammar:
+class ReplyGrammarBuilder:
     """Collects the forms that a reply may take, and writes a grammar that allows each.
 
     A *form* is an answer in some format, or tool calls. The main grammar is in Lark.
@@ -29,30 +29,30 @@ class ReplyGrammar:
         """Allows an answer that follows these rules."""
         self._forms.append(self._add_subgrammar(rules))
 
-    def allow_calls(
+    def allow_tool_calls(
         self,
         schemas: Mapping[str, Mapping[str, Any]],
         *,
         several: bool,
-        amid_text: bool,
+        allow_text: bool,
     ) -> None:
         """Allows calls of the named tools, each with arguments that fit its schema.
 
-        With `several`, more calls may follow the first. With `amid_text`, free text may
+        With `several`, more calls may follow the first. With `allow_text`, free text may
         come before the calls or in their place.
         """
         self._add_call_rule(schemas)
-        opening = self._tag(CALL_OPEN)
+        opening = self._tag(TOOL_CALL_OPEN)
         more_calls = f'("\\n" {opening} call)*' if several else ""
-        if amid_text:
-            self._lark_rules.append(f"PROSE: {_text_without(CALL_OPEN)}")
-            preamble = self._add_text_rule("preamble", end_tag=CALL_OPEN)
+        if allow_text:
+            self._lark_rules.append(f"PROSE: {_text_without(TOOL_CALL_OPEN)}")
+            preamble = self._add_text_rule("preamble", end_tag=TOOL_CALL_OPEN)
             self._forms.append("PROSE")
             self._forms.append(f"{preamble} call {more_calls}")
         else:
             self._forms.append(f"{opening} call {more_calls}")
 
-    def source(self, thinking: Thinking | None = None) -> str | None:
+    def source(self, thinking: ThinkingTags | None = None) -> str | None:
         """Returns the grammar as JSON, or None if the reply is not constrained."""
         if not self._forms:
             return None
@@ -70,14 +70,14 @@ class ReplyGrammar:
             arguments = self._add_subgrammar(arguments_rules(name, schema))
             calls.append(f"{head} {arguments}")
         any_call = " | ".join(calls)
-        closing = self._tag(CALL_CLOSE)
+        closing = self._tag(TOOL_CALL_CLOSE)
         self._lark_rules.append(f'call: ({any_call}) "}}\\n" {closing}')
 
-    def _add_thinking(self, thinking: Thinking) -> str:
+    def _add_thinking(self, thinking: ThinkingTags) -> str:
         """Adds the rules for thinking, and returns the Lark that uses them."""
         text = self._add_text_rule("thought", end_tag=thinking.close)
         thought = f"{text} /\\n{{1,2}}/?"
-        if thinking.has_begun:
+        if thinking.opened_in_prompt:
             return thought
         return f"({self._tag(thinking.open)} {thought})?"
 

@@ -25,7 +25,7 @@ from typing import NamedTuple, NoReturn
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from typica.errors import RequestError, first_line
+from typica.errors import FailureKind, RequestFailed, first_line
 
 MEMORY_LIMIT_MB = 64
 # This is well under the engine's stack, so a grammar that passes here has room there.
@@ -93,8 +93,9 @@ class GrammarTrial:
             except OSError as error:
                 cause = first_line(error)
                 self._stop()
-        raise RequestError(
-            f"The process that checks new grammars cannot run: {cause}", status=503
+        raise RequestFailed(
+            f"The process that checks new grammars cannot run: {cause}",
+            FailureKind.UNAVAILABLE,
         )
 
     def _request_verdict(self, source: str, seconds: float) -> Verdict:

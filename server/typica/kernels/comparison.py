@@ -269,7 +269,6 @@ class Comparison:
                 starts.append(len(positions))
                 done[sequence] += count
             yield Batch(
-                token_ids=self._integers(positions),
                 positions=self._integers(positions),
                 slot_mapping=self._integers(slots),
                 query_starts=self._integers(starts),

@@ -75,7 +75,6 @@ class Batch(NamedTuple):
     more than one.
     """
 
-    token_ids: Tensor
     positions: Tensor
     """`[tokens]`. They are consecutive in a sequence, which ends at its last one."""
     slot_mapping: Tensor

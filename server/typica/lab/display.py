@@ -17,8 +17,8 @@ from typica.lab.objective import (
     TAIL_FROM,
     Floats,
     distance,
+    format_with_interval,
     resampled_means,
-    with_interval,
 )
 from typica.lab.summary import Histogram, Summary
 from typica.lab.tuning import TUNED, OnProgress, Tuning
@@ -69,7 +69,7 @@ def _histogram_table(histogram: Histogram, block: str) -> Table:
 
 
 @contextmanager
-def progress_on(console: Console) -> Iterator[OnProgress]:
+def progress_display(console: Console) -> Iterator[OnProgress]:
     """Shows progress as a bar at a terminal, or as a line for each stage in a log."""
     columns = (
         "{task.description}",
@@ -124,10 +124,10 @@ def _distances_table(author: Floats, means: dict[str, Floats]) -> Table:
     tuned_distances = distance(means[TUNED], author)
     for name, resampled in means.items():
         distances = distance(resampled, author)
-        distance_cell = with_interval(distances, ".1f")
+        distance_cell = format_with_interval(distances, ".1f")
         beyond_cell = ""
         if name != TUNED:
-            beyond_cell = with_interval(distances - tuned_distances, "+.1f")
+            beyond_cell = format_with_interval(distances - tuned_distances, "+.1f")
         table.add_row(name, distance_cell, beyond_cell, perplexity_cell(resampled))
     return table
 
@@ -135,15 +135,15 @@ def _distances_table(author: Floats, means: dict[str, Floats]) -> Table:
 def measure_cells(resampled: Floats) -> list[str]:
     """Formats the mean deviation, REP and tail of `resampled_means`, with intervals."""
     return [
-        with_interval(resampled[:, DEVIATION], "+.2f"),
-        with_interval(resampled[:, REP], ".3f"),
-        with_interval(resampled[:, TAIL], ".1%"),
+        format_with_interval(resampled[:, DEVIATION], "+.2f"),
+        format_with_interval(resampled[:, REP], ".3f"),
+        format_with_interval(resampled[:, TAIL], ".1%"),
     ]
 
 
 def perplexity_cell(resampled: Floats) -> str:
     """Formats the perplexity of `resampled_means`, with its interval."""
-    return with_interval(np.exp(resampled[:, SURPRISAL]), ".0f")
+    return format_with_interval(np.exp(resampled[:, SURPRISAL]), ".0f")
 
 
 def _printable(text: str) -> str:

@@ -74,7 +74,7 @@ def resampled_means(rows: Floats) -> Floats:
     return np.vstack([rows.mean(axis=0), rows[resamples].mean(axis=1)])
 
 
-def with_interval(resampled: Floats, spec: str) -> str:
+def format_with_interval(resampled: Floats, spec: str) -> str:
     """Formats a figure and its 95% interval, from any function of `resampled_means`."""
     estimate = resampled[0]
     low, high = np.percentile(resampled[1:], [2.5, 97.5])

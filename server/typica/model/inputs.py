@@ -114,7 +114,6 @@ class InputBuffers:
         by_token = vectors[:, : shape.tokens]
         batches = [
             Batch(
-                token_ids=by_token[_Vector.TOKEN_IDS],
                 positions=by_token[_Vector.POSITIONS],
                 slot_mapping=by_token[_Vector.SLOT_MAPPINGS + group],
                 query_starts=vectors[_Vector.QUERY_STARTS, : shape.sequences + 1],

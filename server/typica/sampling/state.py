@@ -44,7 +44,7 @@ class Constraint(Protocol):
     def failure(self) -> str | None:
         """Why it allows nothing more, if it has run into a limit of its own."""
 
-    def has_mask(self) -> bool:
+    def mask_is_ready(self) -> bool:
         """Starts work on the next token's mask, and tells whether it is ready."""
 
     def mask(self) -> Array:

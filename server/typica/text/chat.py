@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerFast
 from typica.errors import RequestError, TypicaError, first_line
 from typica.text.control_tokens import ESCAPE_MARKER, ControlTokenEscaper, EscapeBudget
 from typica.text.message_spans import MessageLocator, Span, remove_delimiters
-from typica.text.prompts import Encoded, PromptEncoder
+from typica.text.prompts import PromptEncoder, TokenizedPrompt
 
 Message = dict[str, Any]
 
@@ -86,15 +86,15 @@ class ChatTemplate:
         *,
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
-        continues: bool = False,
-        prompts_reply: bool = True,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
         for_dropout: bool = False,
-    ) -> Encoded:
+    ) -> TokenizedPrompt:
         """Renders and tokenizes a conversation.
 
         A conversation far over `limit` tokens is refused early. `variables` go to the
-        template. With `continues` the last message is left open for the model to go on
-        with. Otherwise `prompts_reply` says whether a new assistant turn is opened.
+        template. With `continue_final_message` the last message is left open for the model to go on
+        with. Otherwise `add_generation_prompt` says whether a new assistant turn is opened.
         With `for_dropout` the tokens of the messages' own text get word ids.
         """
         variables = variables or {}
@@ -105,8 +105,8 @@ class ChatTemplate:
             self._render,
             tools=self._escaper.escape(tools, budget),
             variables=self._escaper.escape(variables, budget),
-            continue_final_message=continues,
-            add_generation_prompt=prompts_reply and not continues,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
         )
         rendered = render(messages)
 
@@ -128,7 +128,7 @@ class ChatTemplate:
             kept = self._indices_without_separators(encoding, separator_offsets)
             ids = [ids[index] for index in kept]
             words = [words[index] for index in kept]
-        return Encoded(ids, words, text="".join(pieces))
+        return TokenizedPrompt(ids, words, text="".join(pieces))
 
     def _check_template(self) -> None:
         """Stops start-up if the template is empty, is invalid or leaves a message out.

@@ -20,7 +20,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from typica.text.parsing import Thinking
+from typica.text.parsing import ThinkingTags
 from typica.text.phrases import Match, Phrases
 from typica.text.thinking import CONTENT, Phase, first_phase, next_phase
 from typica.text.vocabulary import decode_whole_characters
@@ -37,7 +37,7 @@ class StopRules:
         banned: Iterable[str] = (),
         *,
         include_stop: bool = False,
-        thinking: Thinking | None = None,
+        thinking: ThinkingTags | None = None,
     ) -> None:
         self.stops = Phrases(stops)
         self.banned = Phrases(map(str.casefold, banned))
@@ -177,7 +177,7 @@ class Detokenizer(Generic[Tag]):
             return Stopped(self._release_up_to(final_length))
         return self._release_safe_tokens()
 
-    def keep_held(self, count: int) -> None:
+    def rewind_to(self, count: int) -> None:
         """Takes back all but the first `count` of the tokens that are held."""
         del self._held[count:]
         self._cleared_count = min(self._cleared_count, count)

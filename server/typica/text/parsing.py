@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
-CALL_OPEN = "<tool_call>"
-CALL_CLOSE = "</tool_call>"
+TOOL_CALL_OPEN = "<tool_call>"
+TOOL_CALL_CLOSE = "</tool_call>"
 
 # A call usually starts `{"name": "look_up", "arguments": {`. After such a head, its
 # arguments can be streamed.
@@ -20,7 +20,7 @@ _TextKind = Literal["reasoning_content", "content", "arguments"]
 _Event = dict[str, Any]
 
 
-class Part(NamedTuple):
+class ReplyPart(NamedTuple):
     """A piece of a reply that is all of one kind.
 
     A `call` part starts a tool call, and its text is the tool's name. The `arguments`
@@ -31,12 +31,12 @@ class Part(NamedTuple):
     text: str
 
 
-class Thinking(NamedTuple):
+class ThinkingTags(NamedTuple):
     """Holds the tags between which a model writes its thinking."""
 
     open: str
     close: str
-    has_begun: bool = False  # whether the prompt ends with the opening tag
+    opened_in_prompt: bool = False  # whether the prompt ends with the opening tag
 
 
 class ReplyParser(Protocol):
@@ -45,10 +45,10 @@ class ReplyParser(Protocol):
     What the parts add up to does not depend on how the text is split between calls.
     """
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         """Reads more of the reply, and returns the parts that are now certain."""
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         """Returns the parts that were still held back when the reply ended."""
 
 
@@ -88,25 +88,25 @@ class TagParser:
     """
 
     def __init__(
-        self, thinking: Thinking | None, calls: Literal["none", "first", "anywhere"]
+        self, thinking: ThinkingTags | None, calls: Literal["none", "first", "anywhere"]
     ) -> None:
         """`calls` says where tool calls may stand: "first" is before any content."""
         self._thinking = thinking
         self._calls = calls
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         # The buffer holds the text that has been read but is not yet in a part.
         self._buffer = ""
         self._skips_whitespace = False
         self._arguments_scanner = _JsonObjectScanner()
         self._state: Callable[[], None] = self._at_start
-        if thinking and thinking.has_begun:
+        if thinking and thinking.opened_in_prompt:
             self._enter_after_tag(self._in_thinking)
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         """Reads more of the reply, and returns the parts that are now certain."""
         if self._state == self._in_plain_content and not self._skips_whitespace:
             # No tag can follow, so the text need not be read by the character.
-            return [Part("content", text)] if text else []
+            return [ReplyPart("content", text)] if text else []
         for character in text:
             if self._skips_whitespace and character.isspace():
                 continue
@@ -115,7 +115,7 @@ class TagParser:
             self._state()
         return self._take_parts()
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         """Returns the parts that were still held back when the reply ended."""
         if self._state == self._in_thinking:
             self._emit("reasoning_content", self._buffer)
@@ -146,10 +146,10 @@ class TagParser:
             self._reread_in(self._in_content)
             return
         text = self._buffer.lstrip()
-        may_be_call = self._calls == "first" and CALL_OPEN.startswith(text)
+        may_be_call = self._calls == "first" and TOOL_CALL_OPEN.startswith(text)
         if not may_be_call:
             self._reread_in(self._in_plain_content)
-        elif text == CALL_OPEN:
+        elif text == TOOL_CALL_OPEN:
             self._enter_after_tag(self._in_call)
 
     def _in_plain_content(self) -> None:
@@ -159,8 +159,8 @@ class TagParser:
 
     def _in_content(self) -> None:
         """Emits content up to the next tool call."""
-        self._emit_before_tag(CALL_OPEN, "content")
-        if self._buffer.endswith(CALL_OPEN):
+        self._emit_before_tag(TOOL_CALL_OPEN, "content")
+        if self._buffer.endswith(TOOL_CALL_OPEN):
             self._enter_after_tag(self._in_call)
 
     def _in_call(self) -> None:
@@ -169,9 +169,9 @@ class TagParser:
             head = _CALL_HEAD.fullmatch(self._buffer)
             if head:
                 self._start_streamed_call(head["name"])
-        elif self._buffer.endswith(CALL_CLOSE):
-            body = self._buffer.removesuffix(CALL_CLOSE)
-            self._emit_buffered_call(body, closing_tag=CALL_CLOSE)
+        elif self._buffer.endswith(TOOL_CALL_CLOSE):
+            body = self._buffer.removesuffix(TOOL_CALL_CLOSE)
+            self._emit_buffered_call(body, closing_tag=TOOL_CALL_CLOSE)
             self._enter_after_tag(self._before_answer)
 
     def _in_arguments(self) -> None:
@@ -185,7 +185,7 @@ class TagParser:
 
     def _after_arguments(self) -> None:
         """Drops the rest of a call, up to its closing tag."""
-        if self._buffer.endswith(CALL_CLOSE):
+        if self._buffer.endswith(TOOL_CALL_CLOSE):
             self._enter_after_tag(self._before_answer)
 
     def _enter_after_tag(self, state: Callable[[], None]) -> None:
@@ -200,8 +200,8 @@ class TagParser:
         self._state()
 
     def _start_streamed_call(self, name: str) -> None:
-        self._parts.append(Part("call", name))
-        self._parts.append(Part("arguments", "{"))
+        self._parts.append(ReplyPart("call", name))
+        self._parts.append(ReplyPart("arguments", "{"))
         self._buffer = ""
         self._arguments_scanner = _JsonObjectScanner()
         self._state = self._in_arguments
@@ -215,7 +215,7 @@ class TagParser:
             call = json.loads(body)
             self._parts += _parts_of_call(call)
         except (ValueError, KeyError, TypeError, RecursionError):
-            self._emit("content", CALL_OPEN + body + closing_tag)
+            self._emit("content", TOOL_CALL_OPEN + body + closing_tag)
 
     def _emit_before_tag(self, tag: str, kind: _TextKind) -> None:
         """Emits the buffer, except an end that may be `tag` or whitespace before it."""
@@ -232,9 +232,9 @@ class TagParser:
             last_part = self._parts.pop()
             text = last_part.text + text
         if text:
-            self._parts.append(Part(kind, text))
+            self._parts.append(ReplyPart(kind, text))
 
-    def _take_parts(self) -> list[Part]:
+    def _take_parts(self) -> list[ReplyPart]:
         parts = self._parts
         self._parts = []
         return parts
@@ -252,7 +252,7 @@ class TemplateParser:
         self._text_since_last_part = ""
         self._has_failed = False
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         """Reads more of the reply, and returns the parts that are now certain."""
         parts = []
         # Fed by the character, the parser fails at the same place under any split.
@@ -261,7 +261,7 @@ class TemplateParser:
             parts += self._collect_parts(partial(self._parser.feed, character))
         return parts
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         """Returns the parts that were still held back when the reply ended."""
         return self._collect_parts(self._final_events)
 
@@ -269,7 +269,7 @@ class TemplateParser:
         _message, events = self._parser.finalize()
         return events
 
-    def _collect_parts(self, get_events: Callable[[], list[_Event]]) -> list[Part]:
+    def _collect_parts(self, get_events: Callable[[], list[_Event]]) -> list[ReplyPart]:
         """Runs one step of the wrapped parser, unless it has failed before."""
         if self._has_failed:
             return self._unparsed_text_as_content()
@@ -284,13 +284,13 @@ class TemplateParser:
             self._text_since_last_part = ""
         return parts
 
-    def _unparsed_text_as_content(self) -> list[Part]:
+    def _unparsed_text_as_content(self) -> list[ReplyPart]:
         text = self._text_since_last_part
         self._text_since_last_part = ""
-        return [Part("content", text)] if text else []
+        return [ReplyPart("content", text)] if text else []
 
 
-def _parts_of_event(event: _Event) -> list[Part]:
+def _parts_of_event(event: _Event) -> list[ReplyPart]:
     """Converts an event of transformers' response parser into parts."""
     if event["field"] == "tool_calls":
         # A call is reported only once it is whole.
@@ -306,14 +306,14 @@ def _parts_of_event(event: _Event) -> list[Part]:
     if event["type"] != "region_chunk":
         return []
     if event["field"] == "content":
-        return [Part("content", event["text"])]
-    return [Part("reasoning_content", event["text"])]
+        return [ReplyPart("content", event["text"])]
+    return [ReplyPart("reasoning_content", event["text"])]
 
 
-def _parts_of_call(call: dict[str, Any]) -> list[Part]:
+def _parts_of_call(call: dict[str, Any]) -> list[ReplyPart]:
     """Converts a whole tool call, parsed from JSON, into parts."""
     name = str(call["name"])
     arguments = call.get("arguments", {})
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return [Part("call", name), Part("arguments", arguments)]
+    return [ReplyPart("call", name), ReplyPart("arguments", arguments)]

@@ -29,7 +29,7 @@ class TooManyTokens(Exception):
 
 
 @dataclass(frozen=True)
-class Encoded:
+class TokenizedPrompt:
     """Holds a prompt's ordinary tokenization, before any BPE-dropout."""
 
     ids: list[int]
@@ -69,7 +69,9 @@ class PromptEncoder:
             self._refuse_if_far_too_long(text, limit)
         return self._tokenize(text, add_special_tokens=add_special_tokens)
 
-    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> Encoded:
+    def encode(
+        self, text: str, limit: int, *, add_special_tokens: bool
+    ) -> TokenizedPrompt:
         """Tokenizes a plain prompt, adding no second BOS and no closing EOS."""
         encoding = self.encoding(text, limit, add_special_tokens=add_special_tokens)
         ids = encoding.ids
@@ -91,10 +93,10 @@ class PromptEncoder:
         if add_special_tokens and self._needs_bos and ids[:1] != [bos]:
             ids = [bos, *ids]
             words = [None, *words]
-        return Encoded(ids, words, text)
+        return TokenizedPrompt(ids, words, text)
 
     def segment(
-        self, prompt: Encoded, limit: int, dropout: float, seed: int
+        self, prompt: TokenizedPrompt, limit: int, dropout: float, seed: int
     ) -> "array[int]":
         """Returns the tokens that the model is to run, after any BPE-dropout.
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from typica.text.parsing import Thinking
+from typica.text.parsing import ThinkingTags
 
 
 class Phase(NamedTuple):
@@ -19,14 +19,14 @@ class Phase(NamedTuple):
 CONTENT = Phase("content")
 
 
-def first_phase(thinking: Thinking | None) -> Phase:
+def first_phase(thinking: ThinkingTags | None) -> Phase:
     """Returns the phase of a reply that has no text yet."""
     if thinking is None:
         return CONTENT
-    return Phase("thinking" if thinking.has_begun else "start")
+    return Phase("thinking" if thinking.opened_in_prompt else "start")
 
 
-def next_phase(phase: Phase, text: str, thinking: Thinking) -> tuple[Phase, str]:
+def next_phase(phase: Phase, text: str, thinking: ThinkingTags) -> tuple[Phase, str]:
     """Returns the phase after more text, and the text that has proved to be content.
 
     That content is a suffix of the reply, and may begin before `text` does.

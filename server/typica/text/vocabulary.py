@@ -98,7 +98,7 @@ class Vocabulary:
         except UnicodeDecodeError:
             return _escaped_bytes(data)
 
-    def other_name_of(self, token: int, taken: Container[str]) -> str:
+    def unique_name_of(self, token: int, taken: Container[str]) -> str:
         """Returns a name for a token whose text is `taken` by another token.
 
         For example, SentencePiece's byte `<0x41>` and its piece `A` have the same text.

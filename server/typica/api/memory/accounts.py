@@ -13,9 +13,7 @@ All of this runs on the event loop.
 import time
 from collections.abc import Callable
 
-from typica.engine.client import RequestFailed
-from typica.engine.messages import FailureKind
-from typica.errors import RequestError
+from typica.errors import FailureKind, RequestError, RequestFailed
 
 _OPTION = "--max-client-memory-mb"
 _STALL_SECONDS = 2  # a reader has stalled once one write has waited this long

@@ -7,7 +7,7 @@ from typica.api.output.choices import ChoiceWriter
 from typica.api.output.deltas import Delta
 from typica.engine.messages import Finished, Token
 from typica.sampling.logprobs import Score
-from typica.text.parsing import Part, ReplyParser
+from typica.text.parsing import ReplyParser, ReplyPart
 from typica.text.vocabulary import Vocabulary
 
 
@@ -52,7 +52,7 @@ class ChatWriter(ChoiceWriter):
         message["refusal"] = None
         return total | {"message": message}
 
-    def _message(self, parts: list[Part]) -> dict[str, Any]:
+    def _message(self, parts: list[ReplyPart]) -> dict[str, Any]:
         message: dict[str, Any] = {}
         for kind, text in parts:
             if kind in ("content", "reasoning_content"):

@@ -90,7 +90,7 @@ class CompletionWriter(ChoiceWriter):
             key = self._vocabulary.text_of(alternative)
             if alternative != token and (key == own_text or key in top):
                 taken = {own_text, *top}
-                key = self._vocabulary.other_name_of(alternative, taken=taken)
+                key = self._vocabulary.unique_name_of(alternative, taken=taken)
             top[key] = logprob
         top[own_text] = score.logprob
         return top

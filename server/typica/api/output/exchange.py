@@ -17,8 +17,8 @@ from typica.api.metrics import Metrics
 from typica.api.service import service_of
 from typica.api.state import state_of
 from typica.engine import messages
-from typica.engine.client import RequestFailed
 from typica.engine.messages import Event, Finished, PromptScored, Token
+from typica.errors import RequestFailed
 
 _ADVICE = (
     "Ask for fewer prompts, choices, tokens or log-probabilities. "

@@ -18,9 +18,8 @@ from typica.api.memory.footprint import ReplyCost
 from typica.api.middleware.accounting import WRITE_SIZE
 from typica.api.output.exchange import Exchange
 from typica.engine import messages
-from typica.engine.client import RequestFailed
 from typica.engine.messages import Event
-from typica.errors import RequestError
+from typica.errors import RequestError, RequestFailed
 
 Usage = dict[str, Any]
 

@@ -10,7 +10,7 @@ from typica.api.planning.thinking import shows_thinking, thinking_bans
 from typica.api.schemas.chat import ChatBody
 from typica.api.service import Service
 from typica.engine.messages import Request
-from typica.text.parsing import Part, ReplyParser
+from typica.text.parsing import ReplyParser, ReplyPart
 
 
 class ChatPlan(NamedTuple):
@@ -69,13 +69,13 @@ class _FilteredParser:
         self._allows_several_calls = body.parallel_tool_calls
         self._call_count = 0
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         return self._filter(self._parser.feed(text))
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         return self._filter(self._parser.finish())
 
-    def _filter(self, parts: list[Part]) -> list[Part]:
+    def _filter(self, parts: list[ReplyPart]) -> list[ReplyPart]:
         shown = []
         for part in parts:
             if part.kind == "call":
@@ -84,7 +84,7 @@ class _FilteredParser:
                 shown.append(part)
         return shown
 
-    def _is_shown(self, part: Part) -> bool:
+    def _is_shown(self, part: ReplyPart) -> bool:
         if part.kind == "content":
             return True
         if part.kind == "reasoning_content":

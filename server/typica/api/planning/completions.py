@@ -12,7 +12,7 @@ from typica.api.planning.prompts import (
 from typica.api.schemas.completions import CompletionBody
 from typica.api.service import Service
 from typica.engine.messages import Prompt, Request
-from typica.grammars import ReplyGrammar
+from typica.grammars import ReplyGrammarBuilder
 from typica.sampling.logprobs import LogprobOptions
 
 
@@ -40,7 +40,7 @@ def plan_completion(
             prompts += choices
             prompt_texts += [encoded.text] * len(choices)
 
-    grammar = ReplyGrammar(service.vocabulary.added_ids)
+    grammar = ReplyGrammarBuilder(service.vocabulary.added_ids)
     answer = answer_rules(body, service.settings)
     if answer:
         grammar.allow(answer)

@@ -10,12 +10,12 @@ from typica.api.planning.thinking import template_variables
 from typica.api.schemas.chat import ChatBody, Message, ToolCall
 from typica.api.service import Service
 from typica.text.chat import ChatTemplate
-from typica.text.prompts import Encoded
+from typica.text.prompts import TokenizedPrompt
 
 
 def encode_conversation(
     body: ChatBody, service: Service, *, for_dropout: bool
-) -> Encoded:
+) -> TokenizedPrompt:
     """Renders the conversation with the chat template, and tokenizes it."""
     messages = [_template_message(message, service.chat) for message in body.messages]
     return service.chat.encode(
@@ -23,8 +23,8 @@ def encode_conversation(
         service.limits.context,
         tools=template_tools(body),
         variables=template_variables(body),
-        continues=body.continue_final_message,
-        prompts_reply=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        add_generation_prompt=body.add_generation_prompt,
         for_dropout=for_dropout,
     )
 

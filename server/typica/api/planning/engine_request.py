@@ -9,7 +9,7 @@ from typica.api.service import Service
 from typica.engine.messages import Prompt, Request
 from typica.sampling.logprobs import LogprobOptions
 from typica.sampling.params import SamplingParams
-from typica.text.parsing import Thinking
+from typica.text.parsing import ThinkingTags
 
 
 def generation_request(
@@ -22,7 +22,7 @@ def generation_request(
     max_tokens: int | None,
     grammar: str | None,
     hidden_ids: frozenset[int],
-    thinking: Thinking | None = None,
+    thinking: ThinkingTags | None = None,
     prompt_scores: LogprobOptions | None = None,
 ) -> Request:
     """Joins what a route has planned with the body's stops, logprobs and cache salt."""

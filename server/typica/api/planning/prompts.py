@@ -8,20 +8,20 @@ from typica.api.schemas.base import SEED_BITS
 from typica.api.service import Service
 from typica.engine.messages import Prompt
 from typica.errors import RequestError
-from typica.text.prompts import Encoded, TooManyTokens
+from typica.text.prompts import TokenizedPrompt, TooManyTokens
 
 
 def encode_prompt(
     service: Service, prompt: str | list[int], add_bos_token: bool
-) -> Encoded:
+) -> TokenizedPrompt:
     if not isinstance(prompt, str):
-        return Encoded(prompt)
+        return TokenizedPrompt(prompt)
     context = service.limits.context
     return service.encoder.encode(prompt, context, add_special_tokens=add_bos_token)
 
 
 def choice_prompts(
-    service: Service, encoded: Encoded, n: int, dropout: float, seed: int
+    service: Service, encoded: TokenizedPrompt, n: int, dropout: float, seed: int
 ) -> list[Prompt]:
     """Returns the engine's prompt for each of `n` choices.
 
@@ -42,12 +42,12 @@ def choice_prompts(
     return prompts
 
 
-def _bos_alone(service: Service) -> Encoded:
+def _bos_alone(service: Service) -> TokenizedPrompt:
     bos = service.tokenizer.bos_token_id
     if bos is None:
         message = "The prompt is empty, and this model has no BOS token to start from."
         raise RequestError(message, "prompt")
-    return Encoded([bos], [None])
+    return TokenizedPrompt([bos], [None])
 
 
 def _seed_of_choice(seed: int, choice: int) -> int:

@@ -13,14 +13,14 @@ from typica.api.schemas.chat import ChatBody, NamedTool
 from typica.api.schemas.generation import JsonSchema
 from typica.api.service import Service
 from typica.errors import RequestError
-from typica.grammars import ReplyGrammar
+from typica.grammars import ReplyGrammarBuilder
 from typica.text.parsing import (
-    CALL_CLOSE,
-    CALL_OPEN,
+    TOOL_CALL_CLOSE,
+    TOOL_CALL_OPEN,
     ReplyParser,
     TagParser,
     TemplateParser,
-    Thinking,
+    ThinkingTags,
 )
 
 _CallPosition = Literal["none", "first", "anywhere"]
@@ -32,7 +32,7 @@ class ReplyFormat(NamedTuple):
     grammar: str | None
     new_parser: Callable[[], ReplyParser]
     hidden_ids: frozenset[int]  # tokens that add no text
-    thinking: Thinking | None
+    thinking: ThinkingTags | None
 
 
 def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
@@ -57,17 +57,17 @@ def reply_format(body: ChatBody, prompt: str, service: Service) -> ReplyFormat:
     else:
         call_position = "anywhere"
 
-    grammar = ReplyGrammar(service.vocabulary.added_ids)
+    grammar = ReplyGrammarBuilder(service.vocabulary.added_ids)
     if answer and not must_call:
         grammar.allow(answer)
     if constrains_calls:
         # Rewriting the schemas takes time and memory, so their size is checked first.
         check_grammar_size(len(json.dumps(schemas)), service.settings)
         names_one_tool = isinstance(body.tool_choice, NamedTool)
-        grammar.allow_calls(
+        grammar.allow_tool_calls(
             schemas,
             several=body.parallel_tool_calls and not names_one_tool,
-            amid_text=call_position == "anywhere",
+            allow_text=call_position == "anywhere",
         )
     thinking = thinking_of_reply(body, prompt, service)
     source = grammar.source(thinking)
@@ -97,7 +97,7 @@ def _new_template_parser(body: ChatBody, prompt: str, service: Service) -> Reply
 
 
 def _hidden_ids(
-    body: ChatBody, service: Service, thinking: Thinking | None, *, may_call: bool
+    body: ChatBody, service: Service, thinking: ThinkingTags | None, *, may_call: bool
 ) -> frozenset[int]:
     """Returns the special tokens to skip, but for the tags that the parser must see."""
     if not body.skip_special_tokens:
@@ -106,7 +106,7 @@ def _hidden_ids(
     if thinking:
         tags += [thinking.open, thinking.close]
     if may_call:
-        tags += [CALL_OPEN, CALL_CLOSE]
+        tags += [TOOL_CALL_OPEN, TOOL_CALL_CLOSE]
     tag_ids = {service.vocabulary.added_ids.get(tag) for tag in tags}
     return service.vocabulary.special_ids - tag_ids
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from typica.errors import RequestError
 from typica.text.chat import ChatTemplate
-from typica.text.parsing import CALL_OPEN, Thinking
+from typica.text.parsing import TOOL_CALL_OPEN, ThinkingTags
 
 # Qwen's templates read the first of these, and DeepSeek's the second.
 THINKING_VARIABLES = ("enable_thinking", "thinking")
@@ -57,7 +57,7 @@ def uses_hermes_calls(template: ChatTemplate) -> bool:
     prompt = _render(template, [_USER, _CALLING_ASSISTANT], tools=[_TOOL])
     if prompt is None:
         prompt = _render(template, [_USER], tools=[_TOOL]) or ""
-    return CALL_OPEN in prompt and _XML_CALL_OPEN not in prompt
+    return TOOL_CALL_OPEN in prompt and _XML_CALL_OPEN not in prompt
 
 
 @cache
@@ -69,7 +69,7 @@ def has_thinking_switch(template: ChatTemplate) -> bool:
 
 
 @cache
-def knows_thinking_tags(template: ChatTemplate, tags: Thinking) -> bool:
+def knows_thinking_tags(template: ChatTemplate, tags: ThinkingTags) -> bool:
     """Tells whether the template writes the closing tag, or cuts a reply at it."""
     with_reasoning = _ASSISTANT | {"reasoning_content": "x"}
     for messages in ([_USER], [_USER, with_reasoning]):

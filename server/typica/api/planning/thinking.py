@@ -7,9 +7,9 @@ from typica.api.planning.template_probes import THINKING_VARIABLES
 from typica.api.schemas.chat import ChatBody
 from typica.api.service import Service
 from typica.errors import RequestError
-from typica.text.parsing import Thinking
+from typica.text.parsing import ThinkingTags
 
-_USUAL_TAGS = Thinking("<think>", "</think>")
+_USUAL_TAGS = ThinkingTags("<think>", "</think>")
 
 
 class _Switch(NamedTuple):
@@ -63,7 +63,9 @@ def thinking_bans(body: ChatBody, prompt: str, service: Service) -> list[int]:
     raise _unsupported(switch, reason)
 
 
-def thinking_of_reply(body: ChatBody, prompt: str, service: Service) -> Thinking | None:
+def thinking_of_reply(
+    body: ChatBody, prompt: str, service: Service
+) -> ThinkingTags | None:
     """Returns the tags of the thinking that this reply may start with, if any."""
     tags = _model_tags(service)
     if tags is None:
@@ -71,18 +73,18 @@ def thinking_of_reply(body: ChatBody, prompt: str, service: Service) -> Thinking
     if body.continue_final_message:
         final = body.messages[-1].content
         is_mid_thought = final.rfind(tags.open) > final.rfind(tags.close)
-        return tags._replace(has_begun=True) if is_mid_thought else None
+        return tags._replace(opened_in_prompt=True) if is_mid_thought else None
     prompt = prompt.rstrip()
     if prompt.endswith(tags.close):
         return None
-    return tags._replace(has_begun=prompt.endswith(tags.open))
+    return tags._replace(opened_in_prompt=prompt.endswith(tags.open))
 
 
-def _model_tags(service: Service) -> Thinking | None:
+def _model_tags(service: Service) -> ThinkingTags | None:
     """Returns the tags that the model thinks between, if it has fixed ones."""
     field = _thinking_field(service)
     if isinstance(field.get("open"), str) and isinstance(field.get("close"), str):
-        return Thinking(field["open"].strip(), field["close"].strip())
+        return ThinkingTags(field["open"].strip(), field["close"].strip())
     if _USUAL_TAGS.close in service.vocabulary.added_ids:
         return _USUAL_TAGS
     if template_probes.knows_thinking_tags(service.chat, _USUAL_TAGS):

@@ -99,7 +99,6 @@ class FallbackDecoder:
         for tokens in (self._trial[:-1], self._trial[-1:]):
             # Each token's id is also its position, and its slot in the one block.
             batch = Batch(
-                token_ids=tokens,
                 positions=tokens,
                 slot_mapping=tokens,
                 query_starts=tokens.new_tensor([0, len(tokens)]),
