@@ -1,7 +1,12 @@
-"""Paged attention that reads the cache in place: each block is stored as panels for `multiply`.
+"""Paged attention with an online softmax, as in FlashAttention.
 
-For one block and head, the keys are one panel whose columns are the block's tokens. The values are
-a panel for each 32 dimensions, whose steps are the tokens.
+The cache is read in place, because each block is stored as panels for `multiply` (see
+`tile.py`). For one block and KV head, the keys are one panel whose columns are the
+block's tokens. The values are a panel for each 32 dimensions, whose steps are tokens.
+
+A *query* is one head of one token, and a *group* is the query heads that share a KV
+head. A task takes some queries of one sequence and one KV head. It goes through their
+keys a *span* at a time, and multiplies each span by one tile of queries after another.
 """
 
 import math
@@ -9,56 +14,65 @@ from typing import NamedTuple
 
 from typica.kernels.cpu.formats import Format
 from typica.kernels.cpu.functions import LOG2_E, exp2, soft_capped
-from typica.kernels.cpu.layers import NormWeights, normalise_row, task_rows
+from typica.kernels.cpu.layers import NormWeights
 from typica.kernels.cpu.memory import (
+    BFLOAT_SIZE,
+    FLOAT_SIZE,
     Matrix,
     address_of,
     first_lanes,
-    floats,
+    float_matrix,
     load,
-    part,
-    read_half,
     read_int,
     store,
-    write_half,
-    write_int,
+    submatrix,
 )
-from typica.kernels.cpu.tile import PANEL_WIDTH, TILE_ROWS, Panel, multiply
+from typica.kernels.cpu.tile import PANEL_WIDTH, STEP_SIZE, TILE_ROWS, Panel, multiply
 from typica.kernels.cpu.vector import (
     LANES,
     Vector,
+    ceil_div,
     fma,
     inline,
     kernel,
     lane,
-    largest,
     maximum,
+    reduce_max,
+    reduce_sum,
     splat,
-    total,
     where,
 )
 from typica.kernels.operands import BLOCK_SIZE
 
 assert BLOCK_SIZE == PANEL_WIDTH
 
-QUERIES_PER_TASK = 96  # they share each span of keys while it is cached
-# Keys to one update of the running softmax. Spans start at fixed positions, so that a token's result
-# is the same in any chunk of any batch.
+# These queries share each span of keys while it is in the processor's cache.
+QUERIES_PER_TASK = 96
+# The softmax is updated once for this many keys. Spans start at fixed positions, so
+# that a token's result is the same in any chunk of any batch.
 SPAN = 16 * BLOCK_SIZE
+
+# Rows a power of two apart would compete for the same sets of the processor's cache.
+_SCORES_STRIDE = FLOAT_SIZE * (SPAN + LANES)
+# A peak of -inf would give NaN for a span of which the query sees nothing.
+_LOWEST_PEAK = -1e30
 _PLAIN = Format.PLAIN.value
 
 
 class AttentionJob(NamedTuple):
-    qkv: Matrix
-    queries: Matrix  # [kv_heads * tokens * group, head_size]: those that read the same keys are adjacent
-    out: Matrix
+    """The operands of one layer's `write_cache` and of the `attend` that follows it."""
+
+    qkv: Matrix  # [tokens, (heads + 2 * kv_heads) * head_size]
+    # Queries that read the same keys are adjacent.
+    queries: Matrix  # [kv_heads * tokens * group, head_size]
+    out: Matrix  # [tokens, heads * head_size]
     keys: Matrix  # a row for each block, head after head
-    values: Matrix
-    positions: int
-    rope_rows: int
-    slot_mapping: int
-    query_starts: int
-    block_tables: Matrix
+    values: Matrix  # likewise, with the head size padded to whole panels
+    positions: int  # [tokens], int32
+    rope_rows: int  # [tokens], int32
+    slot_mapping: int  # [tokens], int32
+    query_starts: int  # [sequences + 1], int32
+    block_tables: Matrix  # [sequences, most blocks], int32
     tokens: int
     sequences: int
     kv_heads: int
@@ -66,256 +80,89 @@ class AttentionJob(NamedTuple):
     scale: float
     window: int
     soft_cap: float
-    rope_table: Matrix
+    rope_table: Matrix  # [rows, RoPE size]: cosines, then sines
     query_norm: NormWeights
     key_norm: NormWeights
 
 
+class _OnlineSoftmax(NamedTuple):
+    """What a task has gathered from the spans so far, with a row for each query.
+
+    The weights are relative to the peak, and are rescaled whenever it rises.
+    """
+
+    peaks: Matrix  # [queries, LANES]: the largest score, in every lane
+    totals: Matrix  # [queries, LANES]: the sum of the weights, spread over the lanes
+    weighted: Matrix  # [queries, padded head size]: the sum of the weighted values
+
+
+class _Tile(NamedTuple):
+    """The queries that go through `multiply` together."""
+
+    first_query: int  # among all the queries of its KV head
+    first_row: int  # in the task's `_OnlineSoftmax`
+    rows: int
+
+
 def tasks_per_head(tokens: int, sequences: int, group: int) -> int:
-    """Enough for any split of the tokens among the sequences; a task may be left with nothing."""
+    """Returns enough tasks for any split of the tokens among the sequences.
+
+    Some of them may be left with no queries.
+    """
     return tokens * group // QUERIES_PER_TASK + sequences
 
 
-_first_task = inline(
-    tasks_per_head
-)  # a sequence's tasks follow those of the sequences before it
+# Given the tokens and the sequences that come before a sequence, this returns the
+# number of its first task.
+_count_tasks = inline(tasks_per_head)
 
 
 @kernel
-def _place(
-    job: AttentionJob,
-    head: Matrix,
-    norm: NormWeights,
-    position: int,
-    scratch: Matrix,
-    out: Matrix,
-) -> None:
-    """Normalises one head and turns it to its position."""
-    _copy(head, scratch)
-    if norm.weight:
-        normalise_row(scratch, norm, scratch)
-    half = job.rope_table.width // 2
-    first, second = part(scratch, 0, 0, half), part(scratch, 0, half, half)
-    cosines, sines = (
-        part(job.rope_table, position, 0, half),
-        part(job.rope_table, position, half, half),
+def attend(job: AttentionJob, task: int, scratch: int) -> None:
+    """Attends for some queries of one sequence that share a KV head."""
+    head_tasks = _count_tasks(job.tokens, job.sequences, job.group)
+    kv_head, task_in_head = divmod(task, head_tasks)
+    sequence = _find_sequence(job, task_in_head)
+    first_token = read_int(job.query_starts, sequence)
+    end_token = read_int(job.query_starts, sequence + 1)
+    task_in_sequence = task_in_head - _count_tasks(first_token, sequence, job.group)
+    first_query = first_token * job.group + task_in_sequence * QUERIES_PER_TASK
+    queries = min(QUERIES_PER_TASK, end_token * job.group - first_query)
+    if queries <= 0:
+        return
+
+    # The scratch memory holds the three parts of the softmax side by side, and after
+    # their last row the scores of one tile.
+    padded_head_size = job.values.width // (job.kv_heads * BLOCK_SIZE)
+    state = float_matrix(scratch, 2 * LANES + padded_head_size)
+    scores_address = address_of(state, QUERIES_PER_TASK, 0)
+    softmax = _OnlineSoftmax(
+        peaks=submatrix(state, 0, 0, LANES),
+        totals=submatrix(state, 0, LANES, LANES),
+        weighted=submatrix(state, 0, 2 * LANES, padded_head_size),
     )
-    for column in range(0, half, LANES):
-        x, y = load(first, 0, column), load(second, 0, column)
-        cos, sin = load(cosines, 0, column), load(sines, 0, column)
-        store(first, 0, column, x * cos - y * sin)
-        store(second, 0, column, y * cos + x * sin)
-    _copy(scratch, out)
+    for row in range(queries):
+        store(softmax.peaks, row, 0, splat(_LOWEST_PEAK))
+        for column in range(LANES, state.width, LANES):
+            store(state, row, column, splat(0.0))
 
+    table = address_of(job.block_tables, sequence, 0)
+    first_key = _window_start(job, _position_of(job, first_query))
+    last_key = _position_of(job, first_query + queries - 1)
+    for span_start in range(first_key // SPAN * SPAN, last_key + 1, SPAN):
+        for row in range(0, queries, TILE_ROWS):
+            rows = min(TILE_ROWS, queries - row)
+            tile = _Tile(first_query=first_query + row, first_row=row, rows=rows)
+            _attend_span(job, kv_head, table, span_start, tile, softmax, scores_address)
 
-@inline
-def _copy(source: Matrix, target: Matrix) -> None:
-    for column in range(0, source.width, LANES):
-        store(target, 0, column, load(source, 0, column))
-
-
-@inline
-def _fill(row: Matrix, number: float) -> None:
-    for column in range(0, row.width, LANES):
-        store(row, 0, column, splat(number))
-
-
-@inline
-def _is_finite(row: Matrix) -> bool:
-    zeros = splat(0.0)
-    for column in range(0, row.width, LANES):
-        zeros = fma(load(row, 0, column), 0.0, zeros)  # NaN for NaN and for infinity
-    return total(zeros) == 0
-
-
-@inline
-def _write_value(value: Matrix, panels: int, offset: int, ends_context: bool) -> None:
-    for dimension in range(value.width):
-        cell = dimension // PANEL_WIDTH * PANEL_WIDTH * BLOCK_SIZE
-        column = dimension % PANEL_WIDTH
-        if value.item_size == 4:
-            write_int(
-                panels,
-                cell + offset * PANEL_WIDTH + column,
-                read_int(value.address, dimension),
-            )
-        else:
-            cell += (offset // 2 * PANEL_WIDTH + column) * 2 + offset % 2
-            write_half(panels, cell, read_half(value.address, dimension))
-            if (
-                ends_context and offset % 2 == 0
-            ):  # its partner is read with it, and 0 * NaN is not 0
-                write_half(panels, cell + 1, 0)
-
-
-@kernel
-def write_cache(job: AttentionJob, task: int, scratch: int) -> None:
-    """Places some tokens' queries, keys and values."""
-    size, item_size = job.queries.width, job.queries.item_size
-    wide, narrow = floats(scratch, size), Matrix(scratch + 4 * size, size, 0, item_size)
-    heads = job.kv_heads * job.group
-    for token in task_rows(task, job.tokens):
-        position, slot = (
-            read_int(job.rope_rows, token),
-            read_int(job.slot_mapping, token),
-        )
-        ends_context = (
-            token + 1 == job.tokens or read_int(job.slot_mapping, token + 1) != slot + 1
-        )
-        block, offset = divmod(slot, BLOCK_SIZE)
-        for kv_head in range(job.kv_heads):
-            for member in range(job.group):
-                query = part(
-                    job.qkv, token, (kv_head * job.group + member) * size, size
-                )
-                target = part(
-                    job.queries,
-                    (kv_head * job.tokens + token) * job.group + member,
-                    0,
-                    size,
-                )
-                _place(job, query, job.query_norm, position, wide, target)
-
-            key, value = (
-                (heads + kv_head) * size,
-                (heads + job.kv_heads + kv_head) * size,
-            )
-            _place(
-                job,
-                part(job.qkv, token, key, size),
-                job.key_norm,
-                position,
-                wide,
-                narrow,
-            )
-            is_sound = _is_finite(part(job.qkv, token, value, size))
-            if not is_sound:
-                _fill(narrow, math.nan)
-            panel = address_of(_head(job, job.keys, kv_head), block, 0)
-            for step in range(size * item_size // 4):
-                write_int(
-                    panel, step * BLOCK_SIZE + offset, read_int(narrow.address, step)
-                )
-            _copy(part(job.qkv, token, value, size), narrow)
-            if not is_sound:
-                _fill(narrow, 0.0)
-            _write_value(
-                narrow,
-                address_of(_head(job, job.values, kv_head), block, 0),
-                offset,
-                ends_context,
-            )
-
-
-@inline
-def _head(job: AttentionJob, cache: Matrix, kv_head: int) -> Matrix:
-    width = cache.width // job.kv_heads
-    return part(cache, 0, kv_head * width, width)
-
-
-@inline
-def _block(head: Matrix, table: int, index: int) -> int:
-    return address_of(head, read_int(table, index), 0)
-
-
-class _Softmax(NamedTuple):
-    """The running softmax of a task's queries, a row each."""
-
-    peaks: Matrix  # the largest score so far, in every lane
-    totals: Matrix  # the sum of the weights, spread over the lanes
-    sums: Matrix  # the sum of the weighted values
-
-
-@inline
-def _oldest_seen(job: AttentionJob, position: int) -> int:
-    return max(0, position + 1 - job.window) if job.window else 0
-
-
-@inline
-def _exponentiate(
-    scores: Matrix, blocks: int, scale: float, shift: Vector, out: int, item_size: int
-) -> Vector:
-    """Returns the weights' sum. Weights that are rounded to bfloat16 need only a rough power."""
-    weights, totals = (
-        Matrix(out, BLOCK_SIZE, BLOCK_SIZE * item_size, item_size),
-        splat(0.0),
-    )
-    for block in range(blocks):
-        left = exp2(fma(load(scores, block, 0), scale, shift), item_size == 2)
-        right = exp2(fma(load(scores, block, LANES), scale, shift), item_size == 2)
-        store(weights, block, 0, left)
-        store(weights, block, LANES, right)
-        totals = totals + (left + right)
-    return totals
-
-
-@inline
-def _weigh(
-    job: AttentionJob,
-    scores: Matrix,
-    seen: tuple[int, int],
-    state: _Softmax,
-    query: int,
-    weights: Matrix,
-) -> None:
-    """Turns one query's scores into weights, and rescales its sums to match. It sees columns `seen`."""
-    scale = job.scale * LOG2_E
-    if job.soft_cap:
-        for column in range(0, scores.width, LANES):
-            store(
-                scores,
-                0,
-                column,
-                soft_capped(load(scores, 0, column), job.soft_cap / job.scale),
-            )
-    for column in range(0, min(seen[0], scores.width), LANES):
-        store(
-            scores,
-            0,
-            column,
-            where(first_lanes(seen[0] - column), -math.inf, load(scores, 0, column)),
-        )
-    for column in range(max(0, seen[1]) // LANES * LANES, scores.width, LANES):
-        store(
-            scores,
-            0,
-            column,
-            where(first_lanes(seen[1] - column), load(scores, 0, column), -math.inf),
-        )
-
-    by_block, blocks = floats(scores.address, BLOCK_SIZE), scores.width // BLOCK_SIZE
-    old_peak = left = right = load(state.peaks, query, 0)
-    for block in range(blocks):
-        left = maximum(left, load(by_block, block, 0))
-        right = maximum(right, load(by_block, block, LANES))
-    peak = splat(largest(maximum(left, right)))
-    shift, decay = peak * -scale, exp2((old_peak - peak) * scale)
-    totals = load(state.totals, query, 0) * decay
-    if weights.item_size == 2:  # a loop for each type, with no test inside
-        totals = totals + _exponentiate(
-            by_block, blocks, scale, shift, weights.address, 2
-        )
-    else:
-        totals = totals + _exponentiate(
-            by_block, blocks, scale, shift, weights.address, 4
-        )
-    store(state.peaks, query, 0, peak)
-    store(state.totals, query, 0, totals)
-    if lane(decay, 0) != 1:
-        for column in range(0, state.sums.width, LANES):
-            store(state.sums, query, column, load(state.sums, query, column) * decay)
-
-
-@inline
-def _find_sequence(job: AttentionJob, task: int) -> int:
-    low, high = 0, job.sequences - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        if _first_task(read_int(job.query_starts, middle), middle, job.group) <= task:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    head_size = job.queries.width
+    for row in range(queries):
+        token, member = divmod(first_query + row, job.group)
+        head = kv_head * job.group + member
+        out = submatrix(job.out, token, head * head_size, head_size)
+        inverse_total = 1 / reduce_sum(load(softmax.totals, row, 0))
+        for column in range(0, head_size, LANES):
+            store(out, 0, column, load(softmax.weighted, row, column) * inverse_total)
 
 
 @kernel
@@ -323,136 +170,203 @@ def _attend_span(
     job: AttentionJob,
     kv_head: int,
     table: int,
-    span: int,
-    tile: tuple[int, int, int],
-    state: _Softmax,
-    scratch: int,
+    span_start: int,
+    tile: _Tile,
+    softmax: _OnlineSoftmax,
+    scores_address: int,
 ) -> None:
-    """Adds one span of keys to the softmax of a tile: its first query, its row in `state`, its size."""
-    query, state_row, rows = tile
-    start = max(
-        span,
-        _oldest_seen(job, read_int(job.positions, query // job.group))
-        // BLOCK_SIZE
-        * BLOCK_SIZE,
-    )
-    end = min(span + SPAN, read_int(job.positions, (query + rows - 1) // job.group) + 1)
+    """Adds one span of keys and values to the online softmax of a tile's queries."""
+    # Only the blocks that some query of the tile sees are read.
+    window_start = _window_start(job, _position_of(job, tile.first_query))
+    last_position = _position_of(job, tile.first_query + tile.rows - 1)
+    start = max(span_start, window_start // BLOCK_SIZE * BLOCK_SIZE)
+    end = min(span_start + SPAN, last_position + 1)
     if start >= end:
         return
-    size, item_size = job.queries.width, job.queries.item_size
-    first, last = start // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
-    width = (last + 1 - first) * BLOCK_SIZE
-    stride = 4 * (
-        SPAN + LANES
-    )  # off a power of two, or the rows would compete for the same cache sets
-    scores = Matrix(scratch, width, stride, 4)
-    weights = Matrix(
-        scratch, width, stride, item_size
-    )  # each overwrites scores that have been read
-    queries = part(job.queries, kv_head * job.tokens * job.group + query, 0, size)
-    keys, values = _head(job, job.keys, kv_head), _head(job, job.values, kv_head)
-    fetch = 4 * PANEL_WIDTH if state_row == 0 else 0  # later tiles find the span cached
+    first_block = start // BLOCK_SIZE
+    last_block = (end - 1) // BLOCK_SIZE
+    width = (last_block + 1 - first_block) * BLOCK_SIZE
 
-    for block in range(first, last + 1):
-        ahead = (
-            _block(keys, table, block + 1)
-            if block < last
-            else _block(values, table, first)
-        )
+    head_size = job.queries.width
+    item_size = job.queries.item_size
+    # Both are [tile.rows, width]. Each weight overwrites scores that have been read.
+    scores = Matrix(scores_address, width, _SCORES_STRIDE, FLOAT_SIZE)
+    weights = Matrix(scores_address, width, _SCORES_STRIDE, item_size)
+    query_row = kv_head * job.tokens * job.group + tile.first_query
+    queries = submatrix(job.queries, query_row, 0, head_size)
+    keys = cache_of_head(job, job.keys, kv_head)
+    values = cache_of_head(job, job.values, kv_head)
+    # Only the first tile prefetches, since the later ones find the span cached.
+    prefetch_stride = STEP_SIZE * PANEL_WIDTH if tile.first_row == 0 else 0
+
+    # scores = queries @ keys.T
+    for block in range(first_block, last_block + 1):
+        if block < last_block:
+            next_address = _block_address(keys, table, block + 1)
+        else:
+            next_address = _block_address(values, table, first_block)
         panel = Panel(
-            _block(keys, table, block),
-            size * item_size // 4,
-            _PLAIN,
-            False,
-            ahead,
-            fetch,
+            address=_block_address(keys, table, block),
+            steps=head_size * item_size // STEP_SIZE,
+            format=_PLAIN,
+            accumulates=False,
+            prefetch_address=next_address,
+            prefetch_stride=prefetch_stride,
         )
-        multiply(
-            part(scores, 0, (block - first) * BLOCK_SIZE, BLOCK_SIZE),
-            queries,
-            rows,
-            panel,
-        )
+        block_column = (block - first_block) * BLOCK_SIZE
+        block_scores = submatrix(scores, 0, block_column, BLOCK_SIZE)
+        multiply(block_scores, queries, tile.rows, panel)
 
-    for row in range(rows):
-        position = read_int(job.positions, (query + row) // job.group)
-        seen = (_oldest_seen(job, position) - start, position + 1 - start)
-        _weigh(
-            job,
-            part(scores, row, 0, width),
-            seen,
-            state,
-            state_row + row,
-            part(weights, row, 0, width),
-        )
+    # weights = exp(scores - peak)
+    for row in range(tile.rows):
+        position = _position_of(job, tile.first_query + row)
+        first_visible = _window_start(job, position) - start
+        end_visible = position + 1 - start
+        row_scores = submatrix(scores, row, 0, width)
+        row_weights = submatrix(weights, row, 0, width)
+        _cap_and_mask(job, row_scores, first_visible, end_visible)
+        _update_softmax(job, row_scores, softmax, tile.first_row + row, row_weights)
 
-    for block in range(first, last + 1):
-        steps = (min(BLOCK_SIZE, end - block * BLOCK_SIZE) * item_size + 3) // 4
-        block_weights = part(weights, 0, (block - first) * BLOCK_SIZE, BLOCK_SIZE)
-        address, ahead = (
-            _block(values, table, block),
-            _block(values, table, min(block + 1, last)),
-        )
-        for column in range(0, size, PANEL_WIDTH):
-            within = column * BLOCK_SIZE * item_size
-            panel = Panel(address + within, steps, _PLAIN, True, ahead + within, fetch)
-            multiply(
-                part(state.sums, state_row, column, PANEL_WIDTH),
-                block_weights,
-                rows,
-                panel,
+    # softmax.weighted += weights @ values
+    for block in range(first_block, last_block + 1):
+        # Slots past the context may hold NaN, so the product stops short of them.
+        block_tokens = min(BLOCK_SIZE, end - block * BLOCK_SIZE)
+        steps = ceil_div(block_tokens * item_size, STEP_SIZE)
+        block_column = (block - first_block) * BLOCK_SIZE
+        block_weights = submatrix(weights, 0, block_column, BLOCK_SIZE)
+        address = _block_address(values, table, block)
+        next_address = _block_address(values, table, min(block + 1, last_block))
+        for column in range(0, head_size, PANEL_WIDTH):
+            panel_offset = column * BLOCK_SIZE * item_size
+            panel = Panel(
+                address=address + panel_offset,
+                steps=steps,
+                format=_PLAIN,
+                accumulates=True,
+                prefetch_address=next_address + panel_offset,
+                prefetch_stride=prefetch_stride,
             )
+            weighted = submatrix(softmax.weighted, tile.first_row, column, PANEL_WIDTH)
+            multiply(weighted, block_weights, tile.rows, panel)
 
 
-@kernel
-def attend(job: AttentionJob, task: int, scratch: int) -> None:
-    """Attends for some queries of one sequence that share a head of keys."""
-    kv_head, task = divmod(task, _first_task(job.tokens, job.sequences, job.group))
-    sequence = _find_sequence(job, task)
-    first_token = read_int(job.query_starts, sequence)
-    first = (
-        first_token * job.group
-        + (task - _first_task(first_token, sequence, job.group)) * QUERIES_PER_TASK
-    )
-    count = min(
-        QUERIES_PER_TASK, read_int(job.query_starts, sequence + 1) * job.group - first
-    )
-    if count <= 0:
-        return
+@inline
+def _cap_and_mask(
+    job: AttentionJob, scores: Matrix, first_visible: int, end_visible: int
+) -> None:
+    """Soft-caps one query's scores, and sets those of the keys it cannot see to -inf.
 
-    size = job.queries.width
-    rows = floats(scratch, 2 * LANES + job.values.width // (job.kv_heads * BLOCK_SIZE))
-    state = _Softmax(
-        part(rows, 0, 0, LANES),
-        part(rows, 0, LANES, LANES),
-        part(rows, 0, 2 * LANES, rows.width - 2 * LANES),
-    )
-    for row in range(count):
-        store(
-            state.peaks, row, 0, splat(-1e30)
-        )  # not -inf, which gives NaN over a span that is all unseen
-        for column in range(LANES, rows.width, LANES):
-            store(rows, row, column, splat(0.0))
+    The query sees the columns from `first_visible` up to `end_visible`. Either bound
+    may lie outside the row.
+    """
+    if job.soft_cap:
+        cap = job.soft_cap / job.scale  # The scores have not been scaled yet.
+        for column in range(0, scores.width, LANES):
+            store(scores, 0, column, soft_capped(load(scores, 0, column), cap))
 
-    table = address_of(job.block_tables, sequence, 0)
-    oldest = _oldest_seen(job, read_int(job.positions, first // job.group))
-    newest = read_int(job.positions, (first + count - 1) // job.group)
-    for span in range(oldest // SPAN * SPAN, newest + 1, SPAN):
-        for row in range(0, count, TILE_ROWS):
-            tile = (first + row, row, min(TILE_ROWS, count - row))
-            _attend_span(
-                job,
-                kv_head,
-                table,
-                span,
-                tile,
-                state,
-                address_of(rows, QUERIES_PER_TASK, 0),
-            )
+    # The sliding window hides the older keys.
+    for column in range(0, min(first_visible, scores.width), LANES):
+        too_old = first_lanes(first_visible - column)
+        store(scores, 0, column, where(too_old, -math.inf, load(scores, 0, column)))
 
-    for row in range(count):
-        token, member = divmod(first + row, job.group)
-        out = part(job.out, token, (kv_head * job.group + member) * size, size)
-        share = 1 / total(load(state.totals, row, 0))
-        for column in range(0, size, LANES):
-            store(out, 0, column, load(state.sums, row, column) * share)
+    # The causal mask hides the later keys.
+    first_column = max(0, end_visible) // LANES * LANES
+    for column in range(first_column, scores.width, LANES):
+        visible = first_lanes(end_visible - column)
+        store(scores, 0, column, where(visible, load(scores, 0, column), -math.inf))
+
+
+@inline
+def _update_softmax(
+    job: AttentionJob,
+    scores: Matrix,
+    softmax: _OnlineSoftmax,
+    row: int,
+    weights: Matrix,
+) -> None:
+    """Turns one query's scores into weights, and rescales its sums to the new peak."""
+    scale = job.scale * LOG2_E
+    by_block = float_matrix(scores.address, BLOCK_SIZE)  # [blocks, BLOCK_SIZE]
+    blocks = scores.width // BLOCK_SIZE
+
+    old_peak = load(softmax.peaks, row, 0)
+    left_peaks = old_peak
+    right_peaks = old_peak
+    for block in range(blocks):
+        left_peaks = maximum(left_peaks, load(by_block, block, 0))
+        right_peaks = maximum(right_peaks, load(by_block, block, LANES))
+    peak = splat(reduce_max(maximum(left_peaks, right_peaks)))
+
+    shift = peak * -scale
+    rescale = exp2((old_peak - peak) * scale)
+    old_totals = load(softmax.totals, row, 0) * rescale
+    # A constant item size gives each type a loop of its own, with no test inside.
+    out = weights.address
+    if weights.item_size == BFLOAT_SIZE:
+        span_totals = _exponentiate(by_block, blocks, scale, shift, out, BFLOAT_SIZE)
+    else:
+        span_totals = _exponentiate(by_block, blocks, scale, shift, out, FLOAT_SIZE)
+    store(softmax.peaks, row, 0, peak)
+    store(softmax.totals, row, 0, old_totals + span_totals)
+
+    if lane(rescale, 0) != 1:
+        weighted = softmax.weighted
+        for column in range(0, weighted.width, LANES):
+            store(weighted, row, column, load(weighted, row, column) * rescale)
+
+
+@inline
+def _exponentiate(
+    scores: Matrix, blocks: int, scale: float, shift: Vector, out: int, item_size: int
+) -> Vector:
+    """Stores `2 ** (scores * scale + shift)` at `out`, and returns each lane's sum."""
+    weights = Matrix(out, BLOCK_SIZE, BLOCK_SIZE * item_size, item_size)
+    # Weights that are rounded to bfloat16 need only a rough power.
+    rough = item_size == BFLOAT_SIZE
+    totals = splat(0.0)
+    for block in range(blocks):
+        left = exp2(fma(load(scores, block, 0), scale, shift), rough)
+        right = exp2(fma(load(scores, block, LANES), scale, shift), rough)
+        store(weights, block, 0, left)
+        store(weights, block, LANES, right)
+        totals = totals + (left + right)
+    return totals
+
+
+@inline
+def _find_sequence(job: AttentionJob, task: int) -> int:
+    """Finds by binary search the last sequence whose tasks start at or before this."""
+    low = 0
+    high = job.sequences - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        tokens_before = read_int(job.query_starts, middle)
+        if _count_tasks(tokens_before, middle, job.group) <= task:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@inline
+def _position_of(job: AttentionJob, query: int) -> int:
+    return read_int(job.positions, query // job.group)
+
+
+@inline
+def _window_start(job: AttentionJob, position: int) -> int:
+    """Returns the position of the oldest key that a token at `position` sees."""
+    return max(0, position + 1 - job.window) if job.window else 0
+
+
+@inline
+def cache_of_head(job: AttentionJob, cache: Matrix, kv_head: int) -> Matrix:
+    """Returns one KV head's columns of the cached keys or values."""
+    width = cache.width // job.kv_heads
+    return submatrix(cache, 0, kv_head * width, width)
+
+
+@inline
+def _block_address(cache: Matrix, table: int, block: int) -> int:
+    """Finds a sequence's block in the cache, by way of its block table."""
+    return address_of(cache, read_int(table, block), 0)

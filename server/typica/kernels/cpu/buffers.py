@@ -1,4 +1,4 @@
-"""Memory for the CPU kernels: large pages for what lasts, and a pool for what a step passes along."""
+"""Memory for the CPU kernels: an arena for what lasts, and a pool for activations."""
 
 import math
 import mmap
@@ -10,56 +10,67 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_LARGE_PAGE = 2**21
+_CACHE_LINE = 64
+_HUGE_PAGE = 2**21
 _ARENA_SIZE = 2**26
 
 
-def _map(size: int) -> memoryview:
-    """Zeroed memory that costs nothing until it is touched."""
-    pages = mmap.mmap(-1, size + -size % _LARGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if hasattr(
-        mmap, "MADV_HUGEPAGE"
-    ):  # spares most of the address translation in a stream of weights
-        with suppress(OSError):  # a system built without them
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def _next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _map_pages(size: int) -> memoryview:
+    """Returns zeroed memory that costs nothing until it is touched."""
+    pages = mmap.mmap(-1, _round_up(size, _HUGE_PAGE), flags=mmap.MAP_PRIVATE)
+    # Huge pages spare most of the address translation in a stream of weights.
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # The system may have been built without them.
             pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
 
 
 class Arena:
-    """Tensors laid one after another, so that fetching past the end of one fetches the next."""
+    """Lays tensors one after another, so that prefetching past one fetches the next."""
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
 
     def take(self, size: int) -> memoryview:
+        """Returns `size` zeroed bytes that start on a cache line."""
         if size > len(self._free):
-            self._free = _map(max(size, _ARENA_SIZE))
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+            self._free = _map_pages(max(size, _ARENA_SIZE))
+        taken = self._free[:size]
+        self._free = self._free[_round_up(size, _CACHE_LINE) :]
         return taken
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.frombuffer(
-            self.take(math.prod(shape) * dtype.itemsize), dtype=dtype
-        ).view(shape)
+        buffer = self.take(math.prod(shape) * dtype.itemsize)
+        return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
 class Pool:
-    """Lends buffers, and takes each back when its tensor is dropped. It never frees one.
+    """Lends buffers, and takes each back when its tensor is dropped.
 
-    A captured program keeps the addresses of tensors that are long gone. They stay valid here, and
-    since every layer reuses the same few, they stay in the processor's cache.
+    It never frees one, because a captured program keeps the addresses of tensors that
+    are long gone. Every layer reuses the same few buffers, so they stay in the
+    processor's cache.
     """
 
     def __init__(self) -> None:
         self._arena = Arena()
-        self._idle: dict[int, list[memoryview]] = defaultdict(
-            list
-        )  # by size, a power of two
+        self._idle_by_size: dict[int, list[memoryview]] = defaultdict(list)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        size = 1 << (rows * width * dtype.itemsize - 1).bit_length()
-        idle = self._idle[size]
+        """Returns a `[rows, width]` tensor with arbitrary contents."""
+        count = rows * width
+        size = _next_power_of_two(count * dtype.itemsize)
+        idle = self._idle_by_size[size]
         buffer = idle.pop() if idle else self._arena.take(size)
-        loan = memoryview(buffer)  # lives as long as the tensor or any view of it
+        # The loan lives as long as the tensor or any view of it.
+        loan = memoryview(buffer)
         weakref.finalize(loan, idle.append, buffer)
-        return torch.frombuffer(loan, dtype=dtype, count=rows * width).view(rows, width)
+        return torch.frombuffer(loan, dtype=dtype, count=count).view(rows, width)

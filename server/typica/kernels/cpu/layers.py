@@ -1,4 +1,7 @@
-"""Lookups, norms and linear layers. Each function does one task of its job; see `program.py`."""
+"""The embedding lookup, RMS norm and layer norm, and the linear layers.
+
+Each kernel does one task of its job. `program.py` explains jobs and tasks.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,48 +11,58 @@ from typica.kernels.cpu.memory import (
     Matrix,
     address_of,
     first_lanes,
-    floats,
+    float_matrix,
     load,
-    part,
     read_bfloat,
     read_float,
     read_int,
     store,
+    submatrix,
 )
-from typica.kernels.cpu.tile import PANEL_WIDTH, TILE_ROWS, Panel, multiply
+from typica.kernels.cpu.tile import PANEL_WIDTH, STEP_SIZE, TILE_ROWS, Panel, multiply
 from typica.kernels.cpu.vector import (
     LANES,
     Vector,
+    ceil_div,
     fma,
     inline,
     kernel,
+    reduce_sum,
     splat,
-    total,
     where,
 )
 
 ROWS_PER_TASK = 8
-NO_ACTIVATION, SILU, GELU_TANH = range(3)
-_STREAM_AHEAD = (
-    4096  # bytes; about what memory delivers in the time that it takes to answer
-)
+
+NO_ACTIVATION = 0
+SILU = 1
+GELU_TANH = 2
+
+# Memory delivers about this many bytes in the time that it takes to answer.
+_PREFETCH_DISTANCE = 4096
 
 
 class LookupJob(NamedTuple):
+    """Copies rows of a table, and scales them. A task is `ROWS_PER_TASK` rows."""
+
     table: Matrix
-    ids: int
+    ids: int  # [rows], int32
     scale: float
     out: Matrix
     rows: int
 
 
 class NormWeights(NamedTuple):
-    weight: int
-    bias: int
+    """An RMS norm, or a layer norm when it has a bias."""
+
+    weight: int  # [width], float32
+    bias: int  # [width], float32
     eps: float
 
 
 class NormJob(NamedTuple):
+    """Adds `update` to `x` in place and normalises. A task is `ROWS_PER_TASK` rows."""
+
     x: Matrix
     update: Matrix
     norm: NormWeights
@@ -58,16 +71,20 @@ class NormJob(NamedTuple):
 
 
 class LinearJob(NamedTuple):
-    """A task is one panel. A gated panel holds sixteen gates and the sixteen outputs that they open."""
+    """A linear layer with its bias and activation. A task is one panel of weights.
+
+    A gated panel holds sixteen gates, and then the sixteen outputs that they multiply.
+    """
 
     x: Matrix
     panels: int
-    panel_size: int
+    panel_size: int  # in bytes
     format: int
+    # These three are the fields of `Remainders`, which only the compact format has.
     remainder_starts: int
     remainder_places: int
     remainder_amounts: int
-    scales: int
+    scales: int  # [panels, 32], float32
     bias: int  # [panels, 32], float32
     activation: int
     gated: int
@@ -78,38 +95,45 @@ class LinearJob(NamedTuple):
 
 @inline
 def task_rows(task: int, rows: int) -> range:
-    return range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, rows))
+    """Returns the rows that one task covers, out of `rows` in all."""
+    start = task * ROWS_PER_TASK
+    end = min(start + ROWS_PER_TASK, rows)
+    return range(start, end)
 
 
 @kernel
 def look_up(job: LookupJob, task: int) -> None:
     for row in task_rows(task, job.rows):
-        source = read_int(job.ids, row)
+        table_row = read_int(job.ids, row)
         for column in range(0, job.out.width, LANES):
-            store(job.out, row, column, load(job.table, source, column) * job.scale)
+            store(job.out, row, column, load(job.table, table_row, column) * job.scale)
 
 
 @kernel
 def normalise_row(x: Matrix, norm: NormWeights, out: Matrix) -> None:
+    """Writes the norm of the first row of `x` to `out`, which may be `x` itself."""
+    # An RMS norm is a layer norm that takes the mean to be 0.
     mean = 0.0
     if norm.bias:
         sums = splat(0.0)
         for column in range(0, x.width, LANES):
             sums = sums + load(x, 0, column)
-        mean = total(sums) / x.width
+        mean = reduce_sum(sums) / x.width
+
     squares = splat(0.0)
     for column in range(0, x.width, LANES):
-        centred = where(first_lanes(x.width - column), load(x, 0, column) - mean, 0.0)
+        in_row = first_lanes(x.width - column)
+        centred = where(in_row, load(x, 0, column) - mean, 0.0)
         squares = fma(centred, centred, squares)
-    scale = 1 / math.sqrt(total(squares) / x.width + norm.eps)
+    inverse_rms = 1 / math.sqrt(reduce_sum(squares) / x.width + norm.eps)
+
+    weight = float_matrix(norm.weight, x.width)
+    bias = float_matrix(norm.bias, x.width)
     for column in range(0, x.width, LANES):
-        y = (
-            (load(x, 0, column) - mean)
-            * scale
-            * load(floats(norm.weight, x.width), 0, column)
-        )
+        normalised = (load(x, 0, column) - mean) * inverse_rms
+        y = normalised * load(weight, 0, column)
         if norm.bias:
-            y = y + load(floats(norm.bias, x.width), 0, column)
+            y = y + load(bias, 0, column)
         store(out, 0, column, y)
 
 
@@ -119,44 +143,42 @@ def add_and_normalise(job: NormJob, task: int) -> None:
     for row in task_rows(task, job.rows):
         if job.update.address:
             for column in range(0, width, LANES):
-                store(
-                    job.x,
-                    row,
-                    column,
-                    load(job.x, row, column) + load(job.update, row, column),
-                )
-        normalise_row(
-            part(job.x, row, 0, width), job.norm, part(job.out, row, 0, width)
-        )
+                updated = load(job.x, row, column) + load(job.update, row, column)
+                store(job.x, row, column, updated)
+        x = submatrix(job.x, row, 0, width)
+        out = submatrix(job.out, row, 0, width)
+        normalise_row(x, job.norm, out)
 
 
 @inline
 def _add_remainders(
     job: LinearJob, panel: int, x: Matrix, rows: int, sums: Matrix
 ) -> None:
-    for entry in range(
-        read_int(job.remainder_starts, panel), read_int(job.remainder_starts, panel + 1)
-    ):
-        output, column = (
-            read_int(job.remainder_places, 2 * entry),
-            read_int(job.remainder_places, 2 * entry + 1),
-        )
-        half = part(sums, 0, output // LANES * LANES, LANES)
-        amounts = where(
-            1 << output % LANES, read_float(job.remainder_amounts, entry), 0.0
-        )
+    """Corrects `sums` for the weights that were too small for the compact format."""
+    first_entry = read_int(job.remainder_starts, panel)
+    end_entry = read_int(job.remainder_starts, panel + 1)
+    for entry in range(first_entry, end_entry):
+        output = read_int(job.remainder_places, 2 * entry)
+        input_column = read_int(job.remainder_places, 2 * entry + 1)
+        # A whole vector of sums is updated, with 0 in all lanes but the output's.
+        vector_sums = submatrix(sums, 0, output // LANES * LANES, LANES)
+        output_lane = 1 << (output % LANES)
+        amounts = where(output_lane, read_float(job.remainder_amounts, entry), 0.0)
         for row in range(rows):
-            value = splat(read_bfloat(address_of(x, row, 0), column))
-            store(half, row, 0, fma(amounts, value, load(half, row, 0)))
+            value = splat(read_bfloat(address_of(x, row, 0), input_column))
+            corrected = fma(amounts, value, load(vector_sums, row, 0))
+            store(vector_sums, row, 0, corrected)
 
 
 @inline
-def _output(job: LinearJob, sums: Matrix, row: int, panel: int, column: int) -> Vector:
+def _scale_and_add_bias(
+    job: LinearJob, sums: Matrix, row: int, panel: int, column: int
+) -> Vector:
     y = load(sums, row, column)
     if job.scales:
-        y = y * load(floats(job.scales, PANEL_WIDTH), panel, column)
+        y = y * load(float_matrix(job.scales, PANEL_WIDTH), panel, column)
     if job.bias:
-        y = y + load(floats(job.bias, PANEL_WIDTH), panel, column)
+        y = y + load(float_matrix(job.bias, PANEL_WIDTH), panel, column)
     return y
 
 
@@ -166,39 +188,48 @@ def _activate(job: LinearJob, y: Vector) -> Vector:
         return silu(y)
     if job.activation == GELU_TANH:
         return gelu_tanh(y)
-    return soft_capped(y, job.soft_cap) if job.soft_cap else y
+    if job.soft_cap:
+        return soft_capped(y, job.soft_cap)
+    return y
 
 
 @kernel
 def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
-    sums = floats(scratch, PANEL_WIDTH)
-    address, steps = (
-        job.panels + panel * job.panel_size,
-        job.x.width * job.x.item_size // 4,
-    )
-    tiles = (job.rows + TILE_ROWS - 1) // TILE_ROWS
-    # A single tile streams the panel. Several find it cached, and share the fetching of the next.
-    ahead = address + (_STREAM_AHEAD if tiles == 1 else job.panel_size)
-    ahead_step = (job.panel_size // steps + tiles - 1) // tiles
+    """Computes one panel's outputs for every row, a tile of rows at a time."""
+    sums = float_matrix(scratch, PANEL_WIDTH)  # [TILE_ROWS, PANEL_WIDTH]
+    address = job.panels + panel * job.panel_size
+    steps = job.x.width * job.x.item_size // STEP_SIZE
 
-    for first in range(0, job.rows, TILE_ROWS):
-        rows = min(TILE_ROWS, job.rows - first)
-        weights = Panel(address, steps, job.format, False, ahead, ahead_step)
-        x = part(job.x, first, 0, job.x.width)
+    # A single tile streams the panel from memory. Several tiles find it cached, and
+    # each prefetches its share of the next panel.
+    tiles = ceil_div(job.rows, TILE_ROWS)
+    prefetch_distance = _PREFETCH_DISTANCE if tiles == 1 else job.panel_size
+    prefetch_address = address + prefetch_distance
+    prefetch_stride = ceil_div(job.panel_size // steps, tiles)
+
+    for first_row in range(0, job.rows, TILE_ROWS):
+        rows = min(TILE_ROWS, job.rows - first_row)
+        x = submatrix(job.x, first_row, 0, job.x.width)
+        weights = Panel(
+            address=address,
+            steps=steps,
+            format=job.format,
+            accumulates=False,
+            prefetch_address=prefetch_address,
+            prefetch_stride=prefetch_stride,
+        )
         multiply(sums, x, rows, weights)
         if job.remainder_starts:
             _add_remainders(job, panel, x, rows, sums)
-        ahead += ahead_step * steps
+        prefetch_address += prefetch_stride * steps
+
         for row in range(rows):
-            left = _activate(job, _output(job, sums, row, panel, 0))
-            right = _output(job, sums, row, panel, LANES)
+            out_row = first_row + row
+            left = _activate(job, _scale_and_add_bias(job, sums, row, panel, 0))
+            right = _scale_and_add_bias(job, sums, row, panel, LANES)
             if job.gated:
-                store(job.out, first + row, panel * LANES, left * right)
+                store(job.out, out_row, panel * LANES, left * right)
             else:
-                store(job.out, first + row, panel * PANEL_WIDTH, left)
-                store(
-                    job.out,
-                    first + row,
-                    panel * PANEL_WIDTH + LANES,
-                    _activate(job, right),
-                )
+                column = panel * PANEL_WIDTH
+                store(job.out, out_row, column, left)
+                store(job.out, out_row, column + LANES, _activate(job, right))

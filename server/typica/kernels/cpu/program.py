@@ -1,8 +1,12 @@
-"""Runs a list of jobs on all cores in one call: what a CUDA graph is to the GPU.
+"""Runs a list of jobs on all cores in one call, as a CUDA graph does on a GPU.
 
-A job is a NamedTuple of numbers and addresses, split into tasks. Each thread works through its own
-share of the tasks and then takes from the others', so a thread that the system has paused holds up
-one task at most. A job starts when every task of the one before is done.
+A *job* is one call of a kernel. Its operands are a NamedTuple of numbers and addresses,
+and its work is split into numbered *tasks*. A *program* is a list of encoded jobs, each
+of which starts when every task of the one before is done.
+
+The threads share a job by work stealing. Each goes through its own share of the tasks
+and then takes from the others', so a thread that the system has paused holds up one
+task at most.
 """
 
 import hashlib
@@ -21,27 +25,32 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from typica.jit import cached_cfunc, cached_njit
-from typica.kernels.cpu import attention, layers, sampling
-from typica.kernels.cpu.memory import I64, pointer
-from typica.kernels.cpu.vector import lowered
+from typica.kernels.cpu import attention, band, cache_write, layers, sampling
+from typica.kernels.cpu.memory import CACHE_LINE, I64, pointer
+from typica.kernels.cpu.vector import ceil_div, lowered
 from typica.kernels.operands import BLOCK_SIZE, NO_TOKEN
 
-_ENTRY_SIZE = 512  # bytes for a job's operation, task count and fields
-_LINE = 64  # counters have a cache line each
-_SPINS_BEFORE_YIELD = 20_000
-_HOST_FILES = {
-    "backend.py",
-    "buffers.py",
-    "capture.py",
-    "packing.py",
-}  # the worker calls none of them
+# A job's entry in a program holds its operation, its number of tasks and its fields.
+# Each is an int64 or a float64, and these sizes and offsets are in bytes.
+_FIELD_SIZE = 8
+_TASKS_OFFSET = _FIELD_SIZE
+_FIELDS_OFFSET = 2 * _FIELD_SIZE
+_ENTRY_SIZE = 512
+_STRUCT_CODES = {int: "q", float: "d"}
 
-_yield_core = types.ExternalFunction("sched_yield", types.int32())
-# Numba optimises all that a function calls over again, so each level of calls here would add ten seconds.
-_pasted = numba.njit(inline="always")
+_SPINS_BEFORE_YIELD = 20_000
+# The worker calls nothing in these files, so a change to them needs no recompile.
+_HOST_FILES = {"backend.py", "buffers.py", "capture.py", "packing.py"}
+
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
+# For each function, Numba optimises all that it calls over again, so a level of calls
+# here would add ten seconds. Inlining in Numba's own IR, ahead of LLVM, adds no level.
+_inline_before_llvm = numba.njit(inline="always")
 
 
 class Operation(IntEnum):
+    """Names the kernel that a job runs."""
+
     LOOKUP = auto()
     NORM = auto()
     LINEAR = auto()
@@ -55,191 +64,210 @@ class Operation(IntEnum):
     DRAW = auto()
 
 
-@_pasted
-def _run_task(operation: int, job: int, task: int, scratch: int) -> None:
-    if operation == Operation.LINEAR:
-        layers.apply_panel(_read(layers.LinearJob, job), task, scratch)
-    elif operation == Operation.LOOKUP:
-        layers.look_up(_read(layers.LookupJob, job), task)
-    elif operation == Operation.NORM:
-        layers.add_and_normalise(_read(layers.NormJob, job), task)
-    elif operation == Operation.WRITE_CACHE:
-        attention.write_cache(_read(attention.AttentionJob, job), task, scratch)
-    elif operation == Operation.ATTEND:
-        attention.attend(_read(attention.AttentionJob, job), task, scratch)
-    elif operation == Operation.ROW_STATS:
-        sampling.row_stats(_read(sampling.StatsJob, job), task)
-    elif operation == Operation.PENALISE:
-        sampling.penalise(_read(sampling.PenaltyJob, job), task)
-    elif operation == Operation.KEEP_ALLOWED:
-        sampling.keep_allowed(_read(sampling.AllowedJob, job), task)
-    elif operation == Operation.KEEP_BETWEEN:
-        sampling.keep_between(_read(sampling.BetweenJob, job), task)
-    elif operation == Operation.KEEP_BAND:
-        sampling.keep_band(_read(sampling.BandJob, job), task, scratch)
-    else:
-        sampling.draw(_read(sampling.DrawJob, job), task)
-
-
 def encode(operation: Operation, tasks: int, job: tuple[Any, ...]) -> bytes:
-    """A job's entry in a program. A program is its entries, joined."""
-    fields: list[float] = []
+    """Returns a job's entry in a program. A program is its entries, joined."""
+    numbers: list[float] = []
     for field in job:
-        fields += field if isinstance(field, tuple) else (field,)
-    return _layout(type(job)).pack(operation, tasks, *fields).ljust(_ENTRY_SIZE)
+        if isinstance(field, tuple):
+            numbers.extend(field)
+        else:
+            numbers.append(field)
+    entry = _entry_layout(type(job)).pack(operation, tasks, *numbers)
+    return entry.ljust(_ENTRY_SIZE)
+
+
+def run(program: bytes, threads: int, scratch: int, scratch_size: int) -> None:
+    """Runs a program to its end.
+
+    `scratch` is the address of a buffer with `scratch_size` bytes for each thread.
+    """
+    _run_threads(_worker().address, program, threads, scratch, scratch_size)
 
 
 @cache
-def _layout(job: type) -> struct.Struct:
-    def codes(kind: type) -> Iterator[str]:
-        for field in kind.__annotations__.values():
-            yield from {int: "q", float: "d"}.get(field) or codes(field)
-
-    return struct.Struct("qq" + "".join(codes(job)))
+def _entry_layout(job_type: type) -> struct.Struct:
+    header = "qq"  # the operation and the number of tasks
+    return struct.Struct(header + "".join(_struct_codes(job_type)))
 
 
-def _numba_type(kind: type) -> types.Type:
-    if kind in (int, float):
-        return numba.typeof(kind())
-    return types.BaseTuple.from_types(
-        [_numba_type(field) for field in kind.__annotations__.values()], kind
-    )
+def _struct_codes(annotation: type) -> Iterator[str]:
+    """Yields the `struct` code of each number in a NamedTuple, which may be nested."""
+    if annotation in _STRUCT_CODES:
+        yield _STRUCT_CODES[annotation]
+    else:
+        for field in annotation.__annotations__.values():
+            yield from _struct_codes(field)
+
+
+def _numba_type(annotation: type) -> types.Type:
+    """Returns Numba's type for `int`, for `float`, or for a NamedTuple of them."""
+    if annotation in (int, float):
+        return numba.typeof(annotation())
+    fields = [_numba_type(field) for field in annotation.__annotations__.values()]
+    return types.BaseTuple.from_types(fields, annotation)
 
 
 @intrinsic
-def _read(typing: Any, job: Any, address: Any) -> Any:
+def _decode(_: Any, job_class: Any, address: Any) -> Any:
+    """Reads a job of the given class from the fields that `encode` wrote."""
+    job_type = _numba_type(job_class.instance_class)
+
     def generate(
         context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any
     ) -> ir.Value:
-        return builder.load(
-            pointer(
-                builder, arguments[1], context.get_value_type(signature.return_type)
-            )
-        )
+        _, address = arguments
+        layout = context.get_value_type(job_type)
+        return builder.load(pointer(builder, address, layout))
 
-    return _numba_type(job.instance_class)(job, types.int64), generate
+    return job_type(job_class, types.int64), generate
 
 
 @intrinsic
-def _peek(_: Any, address: Any) -> Any:
-    return lowered(
-        types.int64,
-        [types.int64],
-        lambda b, at: b.load_atomic(pointer(b, at, I64), "acquire", 8),
-    )
+def _atomic_load(_: Any, address: Any) -> Any:
+    def emit(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+        return builder.load_atomic(pointer(builder, address, I64), "acquire", align=8)
+
+    return lowered(types.int64, [types.int64], emit)
 
 
 @intrinsic
 def _fetch_add(_: Any, address: Any, amount: Any) -> Any:
+    """Adds to a counter atomically, and returns what it held before."""
+
     def emit(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
-        return builder.atomic_rmw(
-            "add", pointer(builder, address, I64), amount, "acq_rel"
-        )
+        counter = pointer(builder, address, I64)
+        return builder.atomic_rmw("add", counter, amount, "acq_rel")
 
-    return lowered(types.int64, [types.int64] * 2, emit)
+    return lowered(types.int64, [types.int64, types.int64], emit)
 
 
-@_pasted
-def _work_on(
+@intrinsic
+def _call_address(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls the C function at `address` with a tuple of int64 arguments."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> ir.Value:
+        values = cgutils.unpack_tuple(builder, arguments)
+        signature = ir.FunctionType(I64, [I64] * len(values))
+        return builder.call(pointer(builder, address, signature), values)
+
+    return lowered(types.int64, [types.int64, arguments], emit)
+
+
+@_inline_before_llvm
+def _run_task(operation: int, fields: int, task: int, scratch: int) -> None:
+    if operation == Operation.LINEAR:
+        layers.apply_panel(_decode(layers.LinearJob, fields), task, scratch)
+    elif operation == Operation.LOOKUP:
+        layers.look_up(_decode(layers.LookupJob, fields), task)
+    elif operation == Operation.NORM:
+        layers.add_and_normalise(_decode(layers.NormJob, fields), task)
+    elif operation == Operation.WRITE_CACHE:
+        cache_write.write_cache(_decode(attention.AttentionJob, fields), task, scratch)
+    elif operation == Operation.ATTEND:
+        attention.attend(_decode(attention.AttentionJob, fields), task, scratch)
+    elif operation == Operation.ROW_STATS:
+        sampling.row_stats(_decode(sampling.StatsJob, fields), task)
+    elif operation == Operation.PENALISE:
+        sampling.penalise(_decode(sampling.PenaltyJob, fields), task)
+    elif operation == Operation.KEEP_ALLOWED:
+        sampling.keep_allowed(_decode(sampling.AllowedJob, fields), task)
+    elif operation == Operation.KEEP_BETWEEN:
+        sampling.keep_between(_decode(sampling.BetweenJob, fields), task)
+    elif operation == Operation.KEEP_BAND:
+        band.keep_band(_decode(band.BandJob, fields), task, scratch)
+    else:
+        sampling.draw(_decode(sampling.DrawJob, fields), task)
+
+
+@_inline_before_llvm
+def _run_job(
     entry: int, counters: int, thread: int, threads: int, scratch: int
 ) -> None:
-    operation, tasks, done = _peek(entry), _peek(entry + 8), counters + threads * _LINE
+    """Does this thread's part of a job, and waits until all its tasks are done.
+
+    A job has `threads + 1` counters, each on a cache line of its own. One for each
+    thread counts the tasks taken from its share, and the last counts the tasks done.
+    """
+    operation = _atomic_load(entry)
+    tasks = _atomic_load(entry + _TASKS_OFFSET)
+    done_counter = counters + threads * CACHE_LINE
     for turn in range(threads):
-        if _peek(done) == tasks:
+        if _atomic_load(done_counter) == tasks:
             return
         owner = (thread + turn) % threads
-        start, end = -(-tasks * owner // threads), -(-tasks * (owner + 1) // threads)
-        taken, finished = counters + owner * _LINE, 0
-        while start + _peek(taken) < end:
-            task = start + _fetch_add(taken, 1)
-            if task >= end:
-                break
-            _run_task(operation, entry + 16, task, scratch)
+        share_start = ceil_div(tasks * owner, threads)
+        share_end = ceil_div(tasks * (owner + 1), threads)
+        taken_counter = counters + owner * CACHE_LINE
+        finished = 0
+        while share_start + _atomic_load(taken_counter) < share_end:
+            task = share_start + _fetch_add(taken_counter, 1)
+            if task >= share_end:
+                break  # Another thread took the last task first.
+            _run_task(operation, entry + _FIELDS_OFFSET, task, scratch)
             finished += 1
         if finished:
-            _fetch_add(done, finished)
+            _fetch_add(done_counter, finished)
+
     spins = 0
-    while _peek(done) < tasks:
+    while _atomic_load(done_counter) < tasks:
         spins += 1
         if spins > _SPINS_BEFORE_YIELD:
-            _yield_core()
+            _sched_yield()
 
 
-def _compile_worker(sources: str) -> Any:
-    # Numba's cache notices a change to this file or to a closure variable, but none to the files that
-    # hold what this calls. So their digest is a closure variable.
+def _compile_worker(sources_digest: str) -> Any:
+    """Compiles the C function with which one thread goes through a program."""
+
     @cached_cfunc(types.int64(*[types.int64] * 6), error_model="numpy")
     def work(
         program: int, jobs: int, counters: int, thread: int, threads: int, scratch: int
     ) -> int:
         for job in range(jobs):
-            _work_on(
-                program + job * _ENTRY_SIZE,
-                counters + job * (threads + 1) * _LINE,
-                thread,
-                threads,
-                scratch,
-            )
-        return len(sources)
+            entry = program + job * _ENTRY_SIZE
+            job_counters = counters + job * (threads + 1) * CACHE_LINE
+            _run_job(entry, job_counters, thread, threads, scratch)
+        # Numba's cache notices a change to this file or to a closure variable, but not
+        # to the files of the kernels. Using their digest makes it a closure variable.
+        return len(sources_digest)
 
     return work
 
 
-@intrinsic
-def _call(_: Any, function: Any, arguments: Any) -> Any:
-    def emit(
-        builder: ir.IRBuilder, function: ir.Value, arguments: ir.Value
-    ) -> ir.Value:
-        values = cgutils.unpack_tuple(builder, arguments)
-        return builder.call(
-            pointer(builder, function, ir.FunctionType(I64, [I64] * len(values))),
-            values,
-        )
-
-    return lowered(types.int64, [types.int64, arguments], emit)
-
-
-@cached_njit(parallel=True, nogil=True)
-def _run(
-    worker: int, program: bytes, threads: int, scratch: int, scratch_size: int
-) -> int:
-    entries = np.frombuffer(program, np.uint8)
-    jobs = len(entries) // _ENTRY_SIZE
-    counters = np.empty((jobs * (threads + 1) + 1, _LINE // 8), np.int64)
-    for line in range(len(counters)):
-        counters[line, 0] = 0
-    at, counters_at = np.int64(entries.ctypes.data), np.int64(counters.ctypes.data)
-    if threads == 1:
-        _call(worker, (at, jobs, counters_at, np.int64(0), threads, scratch))
-    else:
-        for index in numba.prange(threads):
-            thread = np.int64(index)
-            _call(
-                worker,
-                (
-                    at,
-                    jobs,
-                    counters_at,
-                    thread,
-                    threads,
-                    scratch + thread * scratch_size,
-                ),
-            )
-    return counters[0, 0]  # keeps the counters alive until here
-
-
 @cache
 def _worker() -> Any:
+    """Returns the worker, from Numba's cache unless a kernel's source has changed."""
     folder = Path(__file__).parent
-    sources = [
-        path for path in sorted(folder.glob("*.py")) if path.name not in _HOST_FILES
-    ]
+    paths = sorted(folder.glob("*.py"))
+    sources = [path for path in paths if path.name not in _HOST_FILES]
+    sources.append(folder.parent / "noise.py")
     digest = hashlib.sha256(repr((BLOCK_SIZE, NO_TOKEN)).encode())
-    for path in [*sources, folder.parent / "noise.py"]:
+    for path in sources:
         digest.update(path.read_bytes())
     return _compile_worker(digest.hexdigest())
 
 
-def run(program: bytes, threads: int, scratch: int, scratch_size: int) -> None:
-    """Each thread has `scratch_size` bytes to itself, from `scratch` on."""
-    _run(_worker().address, program, threads, scratch, scratch_size)
+@cached_njit(parallel=True, nogil=True)
+def _run_threads(
+    worker: int, program: bytes, threads: int, scratch: int, scratch_size: int
+) -> int:
+    """Calls the worker once on each thread, with every counter at zero."""
+    program_array = np.frombuffer(program, np.uint8)
+    jobs = len(program_array) // _ENTRY_SIZE
+    # The spare line gives an empty program a counter to return too.
+    lines = jobs * (threads + 1) + 1
+    counter_array = np.empty((lines, CACHE_LINE // _FIELD_SIZE), np.int64)
+    for line in range(lines):
+        counter_array[line, 0] = 0
+
+    entries = np.int64(program_array.ctypes.data)
+    counters = np.int64(counter_array.ctypes.data)
+    if threads == 1:
+        _call_address(worker, (entries, jobs, counters, np.int64(0), threads, scratch))
+    else:
+        for index in numba.prange(threads):
+            thread = np.int64(index)
+            own_scratch = scratch + thread * scratch_size
+            arguments = (entries, jobs, counters, thread, threads, own_scratch)
+            _call_address(worker, arguments)
+    # Reading the array keeps Numba from freeing it while the threads use its address.
+    return counter_array[0, 0]

@@ -1,4 +1,8 @@
-"""The sampling primitives, with no sort. A task is one row; per-row operands are addresses."""
+"""Row statistics, penalties, the filters that need no search, and the Gumbel-max draw.
+
+A task is one row of logits. An operand with a number for each row is the address of a
+float32 array, unless a comment gives another type.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,15 +14,12 @@ from typica.kernels.cpu.functions import exp
 from typica.kernels.cpu.memory import (
     Matrix,
     address_of,
-    append,
-    first_lanes,
-    floats,
+    float_matrix,
     load,
-    load_or,
-    nonzero_bytes,
+    load_padded,
     read_float,
-    read_half,
     read_int,
+    read_int16,
     store,
     write_float,
     write_int,
@@ -27,134 +28,160 @@ from typica.kernels.cpu.vector import (
     ALL_LANES,
     LANES,
     Vector,
-    absolute,
     fma,
     inline,
     kernel,
     lane,
     lane_numbers,
-    largest,
     leading_zeros,
     maximum,
+    reduce_max,
+    reduce_sum,
     splat,
-    total,
     where,
 )
 from typica.kernels.noise import FIRST_MULTIPLIER, LARGEST_UNIFORM, SECOND_MULTIPLIER
 from typica.kernels.operands import NO_TOKEN
 
-_FARTHEST = float(np.finfo(np.float32).max)
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+# These are the rows of `StatsJob.out`, in the order of the fields of `RowStats`.
+_PEAK = 0
+_LOG_TOTAL = 1
+_MEAN = 2
+_ALIVE = 3
+_SPREAD = 4
+
+# Gumbel noise is at most `(1 + the leading zeros of its bits) * ln 2`.
+_NOISE_PER_ZERO = 0.7
+_MOST_ZEROS = 32
 
 
 class StatsJob(NamedTuple):
+    """Computes the `RowStats` of each row."""
+
     logits: Matrix
-    out: Matrix  # a row for each field of `RowStats`
-    counts: int
+    out: Matrix  # [fields of `RowStats`, rows]
+    counts: int  # whether `alive` and `spread` are wanted
 
 
 class PenaltyJob(NamedTuple):
+    """Applies the penalties. After the logits come the fields of `Penalties`."""
+
     logits: Matrix
-    rows: int
-    slots: int
+    rows: int  # [penalised], int32
+    slots: int  # [penalised], int32
     since: int
     repetition: int
     frequency: int
     presence: int
-    last_seen: int
-    counts: int
+    last_seen: int  # [slots, vocab]
+    counts: int  # [slots, vocab]
 
 
 class AllowedJob(NamedTuple):
+    """Masks the tokens whose bit is 0 in a bitmask."""
+
     logits: Matrix
-    allowed: Matrix
+    allowed: Matrix  # [rows, ceil(vocab / 32)], int32
 
 
 class BetweenJob(NamedTuple):
+    """Masks the logits below `low` or above `high`."""
+
     logits: Matrix
     low: int
     high: int
 
 
-class BandJob(NamedTuple):
-    logits: Matrix
-    centre: int
-    target: int
-    log_total: int
-    upper_scale: int
-    unscaled: int
-    extra_from: int
-    extra_below: int
-
-
 class DrawJob(NamedTuple):
+    """Draws a token from each row."""
+
     logits: Matrix
-    keys: int
+    keys: int  # [rows, 2], int32
     temperature: int
-    out: int
+    out: int  # [rows], int32
 
 
 @inline
-def _row(logits: Matrix, row: int) -> Matrix:
-    return floats(address_of(logits, row, 0), logits.width)
+def row_of(logits: Matrix, row: int) -> Matrix:
+    return float_matrix(address_of(logits, row, 0), logits.width)
 
 
 @inline
-def _logits(row: Matrix, column: int) -> Vector:
-    return load_or(row, 0, column, splat(-math.inf))
+def load_logits(row: Matrix, column: int) -> Vector:
+    """Loads a vector of logits, with -inf past the end of the row."""
+    return load_padded(row, 0, column, splat(-math.inf))
+
+
+@inline
+def mask_out(logits: Matrix, column: int, lanes: int) -> None:
+    """Sets some lanes to -inf. NaN and +inf stay, so that a broken row stays broken."""
+    logit = load_logits(logits, column)
+    masked = lanes & (logit < math.inf)
+    store(logits, 0, column, where(masked, -math.inf, logit))
 
 
 @kernel
 def row_stats(job: StatsJob, row: int) -> None:
-    logits = _row(job.logits, row)
-    left = right = splat(-math.inf)
+    """Finds a row's largest logit, its log-sum-exp and its expected logit."""
+    logits = row_of(job.logits, row)
+    # With two running maxima, neither has to wait for the other.
+    left_peaks = splat(-math.inf)
+    right_peaks = splat(-math.inf)
     for column in range(0, logits.width, 2 * LANES):
-        left = maximum(_logits(logits, column), left)
-        right = maximum(_logits(logits, column + LANES), right)
-    peak = largest(maximum(left, right))
+        left_peaks = maximum(load_logits(logits, column), left_peaks)
+        right_peaks = maximum(load_logits(logits, column + LANES), right_peaks)
+    peak = reduce_max(maximum(left_peaks, right_peaks))
 
-    weights = weighted = splat(0.0)
+    totals = splat(0.0)
+    weighted = splat(0.0)
     for column in range(0, logits.width, LANES):
-        shifted = maximum(
-            -_FARTHEST, _logits(logits, column) - peak
-        )  # finite, to be multiplied by 0
+        # A masked logit is made finite, since its weight of 0 times -inf would be NaN.
+        shifted = maximum(-LARGEST_FLOAT, load_logits(logits, column) - peak)
         weight = exp(shifted)
-        weights, weighted = weights + weight, fma(weight, shifted, weighted)
-    mass = total(weights)
-    write_float(address_of(job.out, 0, 0), row, peak)
-    write_float(address_of(job.out, 1, 0), row, peak + math.log(mass))
-    write_float(address_of(job.out, 2, 0), row, peak + total(weighted) / mass)
+        totals = totals + weight
+        weighted = fma(weight, shifted, weighted)
+    total = reduce_sum(totals)
+    log_total = peak + math.log(total)
+    mean = peak + reduce_sum(weighted) / total
+
+    write_float(address_of(job.out, _PEAK, 0), row, peak)
+    write_float(address_of(job.out, _LOG_TOTAL, 0), row, log_total)
+    write_float(address_of(job.out, _MEAN, 0), row, mean)
     if job.counts:
-        _count(logits, peak, job.out, row)
+        _write_alive_and_spread(logits, peak, job.out, row)
 
 
 @inline
-def _count(logits: Matrix, peak: float, out: Matrix, row: int) -> None:
-    alive = sums = squares = splat(0.0)
+def _write_alive_and_spread(logits: Matrix, peak: float, out: Matrix, row: int) -> None:
+    """Counts the logits that are not masked, and takes their standard deviation."""
+    counts = splat(0.0)
+    sums = splat(0.0)
+    squares = splat(0.0)
     for column in range(0, logits.width, LANES):
-        z = _logits(logits, column)
-        shifted = where(z > -math.inf, z - peak, 0.0)
-        alive, sums = alive + where(z > -math.inf, 1.0, 0.0), sums + shifted
+        logit = load_logits(logits, column)
+        is_alive = logit > -math.inf
+        shifted = where(is_alive, logit - peak, 0.0)
+        counts = counts + where(is_alive, 1.0, 0.0)
+        sums = sums + shifted
         squares = fma(shifted, shifted, squares)
-    count = np.float64(total(alive))
-    variance = total(squares) / count - (total(sums) / count) ** 2
-    write_float(address_of(out, 3, 0), row, count)
-    write_float(address_of(out, 4, 0), row, math.sqrt(max(variance, 0.0)))
-
-
-@inline
-def _mask(logits: Matrix, column: int, lanes: int) -> None:
-    z = _logits(logits, column)
-    store(logits, 0, column, where(lanes & (z < math.inf), -math.inf, z))
+    alive = np.float64(reduce_sum(counts))
+    average = reduce_sum(sums) / alive
+    variance = reduce_sum(squares) / alive - average**2
+    write_float(address_of(out, _ALIVE, 0), row, alive)
+    write_float(address_of(out, _SPREAD, 0), row, math.sqrt(max(variance, 0.0)))
 
 
 @kernel
 def penalise(job: PenaltyJob, index: int) -> None:
-    logits = _row(job.logits, read_int(job.rows, index))
+    """Applies the repetition penalty, and then the frequency and presence penalties."""
+    logits = row_of(job.logits, read_int(job.rows, index))
     slot = read_int(job.slots, index)
-    last_seen = floats(job.last_seen, logits.width)
-    counts = floats(job.counts, logits.width)
+    last_seen = float_matrix(job.last_seen, logits.width)
+    counts = float_matrix(job.counts, logits.width)
     since = read_float(job.since, index)
-    factor = read_float(job.repetition, index)
+    repetition = read_float(job.repetition, index)
     frequency = read_float(job.frequency, index)
     presence = read_float(job.presence, index)
     for column in range(0, logits.width, LANES):
@@ -162,165 +189,35 @@ def penalise(job: PenaltyJob, index: int) -> None:
         count = load(counts, slot, column)
         is_counted = count > 0.0
         if is_recent | is_counted:
-            z = load(logits, 0, column)
-            z = where(is_recent, where(z > 0.0, z / factor, z * factor), z)
-            store(
-                logits,
-                0,
-                column,
-                where(is_counted, z - (count * frequency + presence), z),
-            )
+            logit = load(logits, 0, column)
+            lowered = where(logit > 0.0, logit / repetition, logit * repetition)
+            logit = where(is_recent, lowered, logit)
+            cost = count * frequency + presence
+            store(logits, 0, column, where(is_counted, logit - cost, logit))
 
 
 @kernel
 def keep_allowed(job: AllowedJob, row: int) -> None:
-    logits = _row(job.logits, row)
+    logits = row_of(job.logits, row)
+    bitmask = address_of(job.allowed, row, 0)
     for column in range(0, logits.width, LANES):
-        _mask(
-            logits, column, ~read_half(address_of(job.allowed, row, 0), column // LANES)
-        )
+        allowed = read_int16(bitmask, column // LANES)
+        mask_out(logits, column, ~allowed)
 
 
 @kernel
 def keep_between(job: BetweenJob, row: int) -> None:
-    logits, low, high = (
-        _row(job.logits, row),
-        read_float(job.low, row),
-        read_float(job.high, row),
-    )
+    logits = row_of(job.logits, row)
+    low = read_float(job.low, row)
+    high = read_float(job.high, row)
     if low > -math.inf or high < math.inf:
         for column in range(0, logits.width, LANES):
-            z = _logits(logits, column)
-            _mask(logits, column, (z < low) | (z > high))
-
-
-class _Ruler(NamedTuple):
-    centre: float
-    upper_scale: np.float32
-    unscaled: int
+            logit = load_logits(logits, column)
+            mask_out(logits, column, (logit < low) | (logit > high))
 
 
 @inline
-def _distance(ruler: _Ruler, logits: Matrix, column: int) -> Vector:
-    offset = _logits(logits, column) - ruler.centre
-    if ruler.upper_scale != 1:
-        above = offset > 0.0
-        if above:
-            spared = nonzero_bytes(ruler.unscaled + column, above)
-            offset = where(above & ~spared, offset * ruler.upper_scale, offset)
-    return absolute(offset)
-
-
-@inline
-def _floor(ruler: _Ruler, radius: float) -> np.float32:
-    """A logit under this is surely farther than `radius`. Most are, and so need no closer look."""
-    return np.float32(ruler.centre - radius - 1e-6 * (abs(ruler.centre) + radius))
-
-
-@inline
-def _radius_among(distances: int, weights: int, count: int, target: float) -> float:
-    """Quickselect by weight: the least distance within which the candidates reach `target`."""
-    while True:
-        pivot = read_float(distances, count // 2)
-        nearer = tied = splat(0.0)
-        for column in range(0, count, LANES):
-            distance, weight = (
-                load(floats(distances, count), 0, column),
-                load(floats(weights, count), 0, column),
-            )
-            nearer = nearer + where(distance < pivot, weight, 0.0)
-            tied = tied + where(distance <= pivot, weight, 0.0)
-        go_nearer = total(nearer) >= target
-        if not go_nearer:
-            target -= total(tied)
-            if target <= 0:
-                return pivot
-
-        left = 0
-        for column in range(0, count, LANES):
-            distance, weight = (
-                load(floats(distances, count), 0, column),
-                load(floats(weights, count), 0, column),
-            )
-            side = (distance < pivot if go_nearer else distance > pivot) & first_lanes(
-                count - column
-            )
-            append(weights, left, weight, side)
-            left = append(distances, left, distance, side)
-        if left == 0:
-            return pivot
-        count = left
-
-
-@inline
-def _radius(job: BandJob, row: int, ruler: _Ruler, scratch: int) -> float:
-    """Most of a vocabulary is far from any band, so look through widening shells around the centre."""
-    logits, target = _row(job.logits, row), np.float64(read_float(job.target, row))
-    distances, weights = scratch, scratch + 4 * logits.width
-    inner, outer = -1.0, 2.0 if job.log_total else 8.0
-    while inner < _FARTHEST:
-        count, floor = 0, _floor(ruler, outer)
-        for column in range(0, logits.width, LANES):
-            if not _logits(logits, column) >= floor:
-                continue
-            distance = _distance(ruler, logits, column)
-            shell = (distance > inner) & (distance <= outer)
-            if shell:
-                append(weights, count, _logits(logits, column), shell)
-                count = append(distances, count, distance, shell)
-
-        masses, found = splat(0.0), floats(weights, count)
-        for column in range(0, count, LANES):
-            if job.log_total:
-                weight = exp(_logits(found, column) - read_float(job.log_total, row))
-            else:
-                weight = where(first_lanes(count - column), 1.0, 0.0)
-            store(found, 0, column, weight)
-            masses = masses + weight
-        if count and total(masses) >= target:
-            return _radius_among(distances, weights, count, target)
-        target -= total(masses)
-        inner, outer = outer, 2 * outer if outer < 32 else _FARTHEST
-    return math.inf
-
-
-@kernel
-def keep_band(job: BandJob, row: int, scratch: int) -> None:
-    target = read_float(job.target, row)
-    if target >= 1 if job.log_total else target <= 0:
-        return
-    upper_scale, extra_from, extra_below = (
-        np.float32(1),
-        np.float32(math.inf),
-        np.float32(math.inf),
-    )
-    if job.upper_scale:
-        upper_scale = read_float(job.upper_scale, row)
-        extra_from, extra_below = (
-            read_float(job.extra_from, row),
-            read_float(job.extra_below, row),
-        )
-    logits, ruler = (
-        _row(job.logits, row),
-        _Ruler(read_float(job.centre, row), upper_scale, job.unscaled),
-    )
-    radius = _radius(job, row, ruler, scratch)
-    floor = min(_floor(ruler, radius), extra_from)
-    for column in range(0, logits.width, LANES):
-        z = _logits(logits, column)
-        if (z < floor) == ALL_LANES:
-            store(logits, 0, column, splat(-math.inf))
-        else:
-            _mask(
-                logits,
-                column,
-                (_distance(ruler, logits, column) > radius)
-                & ((z < extra_from) | (z >= extra_below)),
-            )
-
-
-@inline
-def _mix(bits: Vector) -> Vector:
+def _murmur_mix(bits: Vector) -> Vector:
     bits = (bits ^ (bits >> 16)) * FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 13)) * SECOND_MULTIPLIER
     return bits ^ (bits >> 16)
@@ -328,25 +225,44 @@ def _mix(bits: Vector) -> Vector:
 
 @kernel
 def draw(job: DrawJob, row: int) -> None:
-    """The noise is at most 0.7 for each leading zero of its bits, plus 0.7; few tokens need it exactly."""
-    logits, temperature = _row(job.logits, row), read_float(job.temperature, row)
-    first_key, second_key = read_int(job.keys, 2 * row), read_int(job.keys, 2 * row + 1)
-    token, best, bar = NO_TOKEN, -math.inf, splat(-_FARTHEST)
-    step = np.float32(0.7 * temperature)
+    """Draws by the Gumbel-max trick: the largest `logit + temperature * noise` wins.
+
+    `noise.py` defines the noise. Its logarithms are slow, so they are taken only for
+    the few tokens that could win by a cheap upper bound on their noise.
+    """
+    logits = row_of(job.logits, row)
+    temperature = read_float(job.temperature, row)
+    first_key = read_int(job.keys, 2 * row)
+    second_key = read_int(job.keys, 2 * row + 1)
+    boost_per_zero = np.float32(_NOISE_PER_ZERO * temperature)
+    largest_boost = (_MOST_ZEROS + 1) * boost_per_zero
+
+    best_token = NO_TOKEN
+    best_score = -math.inf
+    # This starts finite, so that a masked token never reaches it.
+    score_to_beat = splat(-LARGEST_FLOAT)
     for column in range(0, logits.width, LANES):
-        z = _logits(logits, column)
-        if (z + 33 * step < bar) == ALL_LANES:
+        logit = load_logits(logits, column)
+        cannot_win = logit + largest_boost < score_to_beat
+        if cannot_win == ALL_LANES:
             continue
-        if (z < math.inf) != ALL_LANES:
-            token = NO_TOKEN
+        is_valid = logit < math.inf  # This is false for NaN too.
+        if is_valid != ALL_LANES:
+            best_token = NO_TOKEN
             break
-        bits = _mix(_mix((lane_numbers() + column) ^ first_key) + second_key)
-        contenders = int(fma(leading_zeros(bits) + 1.0, step, z) >= bar)
+
+        tokens = lane_numbers() + column
+        bits = _murmur_mix(_murmur_mix(tokens ^ first_key) + second_key)
+        upper_bound = fma(leading_zeros(bits) + 1.0, boost_per_zero, logit)
+        contenders = int(upper_bound >= score_to_beat)
         while contenders:
             index = trailing_zeros(contenders)
-            contenders &= contenders - 1
+            contenders &= contenders - 1  # This clears the lowest set bit.
             uniform = min((lane(bits, index) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
-            score = lane(z, index) - temperature * math.log(-math.log1p(-uniform))
-            if score > best:
-                token, best, bar = column + index, score, splat(score)
-    write_int(job.out, row, token)
+            exponential = -math.log1p(-uniform)
+            score = lane(logit, index) - temperature * math.log(exponential)
+            if score > best_score:
+                best_token = column + index
+                best_score = score
+                score_to_beat = splat(score)
+    write_int(job.out, row, best_token)
