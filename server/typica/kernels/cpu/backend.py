@@ -10,6 +10,7 @@ from torch import Tensor
 
 from typica.kernels.cpu import program
 from typica.kernels.cpu.attention import AttentionJob, tasks_per_head
+from typica.kernels.cpu.band import BandJob
 from typica.kernels.cpu.buffers import Arena, Pool
 from typica.kernels.cpu.capture import Recording, recordable
 from typica.kernels.cpu.layers import (
@@ -27,7 +28,6 @@ from typica.kernels.cpu.packing import PackedLinear, pack_linear
 from typica.kernels.cpu.program import Operation
 from typica.kernels.cpu.sampling import (
     AllowedJob,
-    BandJob,
     BetweenJob,
     DrawJob,
     PenaltyJob,
