@@ -1,12 +1,11 @@
-"""Paged attention for any mix of prefill and decode.
+"""Paged attention with an online softmax, for any mix of prefill and decode.
 
-A tile is some tokens of one sequence. A program takes one KV head of one tile, with the queries of
-every head in the group as its rows, so the group reads its keys and values once. Sequences that decode
-get a launch of their own, with small tiles.
+A *tile* is some new tokens of one sequence, and a *group* is the query heads that share
+a KV head. A program takes one KV head of one tile. Its rows are the queries of the
+whole group, so the group reads its keys and values once. The sequences that decode get
+a launch of their own, with small tiles.
 
-Long contexts are split into parts of about equal length, whatever else is in the step, and each part
-has its own program. The last of them to finish merges the parts. Programs work all this out from the
-batch's tensors, so one captured launch serves any lengths.
+A long context is split into *parts* with a program each, as `split_kv.py` describes.
 """
 
 import math
@@ -19,23 +18,28 @@ from torch import Tensor
 
 from typica.kernels.cuda.cache_write import cache_offset
 from typica.kernels.cuda.elementwise import INFINITY, soft_capped
+from typica.kernels.cuda.split_kv import LOWEST_PEAK, assign_program, merge_parts
 from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_LOWEST_PEAK = tl.constexpr(
-    -1e30
-)  # finite, for a row that sees no key of a tile or of a part
 _NO_WINDOW = 2**30
+_SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
 
-_DECODE_PROGRAMS = (
-    1024  # several waves on the largest cards, so that uneven contexts even out
-)
-_PREFILL_PROGRAMS = 256  # fewer, since each of their parts is larger to store
-_PARTS_FOR_EACH_TILE = 32  # on average; more would take longer to merge than they save
+# This makes several waves on the largest cards, so that uneven contexts even out.
+_DECODE_PROGRAMS = 1024
+# A prefill has fewer programs, since each of its parts is larger to store.
+_PREFILL_PROGRAMS = 256
+# On average, more parts than this would take longer to merge than they save.
+_PARTS_PER_TILE = 32
+# One turn of the loop reads this many bytes of keys, and as many of values. Two turns
+# then fit in the 99 KB of shared memory that a program may have on consumer cards.
+_KEY_BYTES_PER_TURN = 16384
 
 
 class Tiling(NamedTuple):
+    """The sizes that the attention kernel is compiled for."""
+
     rows: int  # queries in a tile
     keys: int  # in one turn of the loop
     shortest_part: int  # in keys
@@ -44,22 +48,33 @@ class Tiling(NamedTuple):
 
 
 class PagedAttention:
-    """Launches the kernel. The same two compiled forms serve any step of up to `max_sequences`."""
+    """Launches the attention kernel.
+
+    A layer has one compiled form for prefill and one for decode. They serve any step of
+    up to `max_sequences` sequences.
+    """
 
     def __init__(self, device: torch.device, max_sequences: int) -> None:
-        self._slots = max(triton.next_power_of_2(max_sequences), 32)
-        # For each split tile and KV head, how many parts are done. Every launch leaves them at zero.
-        self._arrivals = torch.zeros(
+        self._max_sequences = max(triton.next_power_of_2(max_sequences), 32)
+        # For each tile that is split and each KV head, this counts the parts that are
+        # done. Every launch leaves the counts at zero.
+        self._parts_done = torch.zeros(
             2 * _DECODE_PROGRAMS, dtype=torch.int32, device=device
         )
 
     def attend(
         self, queries: Tensor, attention: Attention, cache: KVCache, batch: Batch
     ) -> Tensor:
-        """`queries` is `[tokens, heads, head_size]`, and the cache already holds the step's own tokens."""
-        assert len(batch.block_tables) <= self._slots
+        """Attends over each sequence's context, which must all be in the cache.
+
+        `queries` is `[tokens, heads, head_size]`, and the result is
+        `[tokens, heads * head_size]`.
+        """
+        sequences = len(batch.block_tables)
+        assert sequences <= self._max_sequences
         out = torch.empty_like(queries)
-        if len(queries) > len(batch.block_tables):
+        may_have_prefill = len(queries) > sequences
+        if may_have_prefill:
             self._launch(queries, attention, cache, batch, out, decode=False)
         self._launch(queries, attention, cache, batch, out, decode=True)
         return out.flatten(1)
@@ -74,49 +89,59 @@ class PagedAttention:
         *,
         decode: bool,
     ) -> None:
-        """Attends for the sequences that have one new token, or for those that have more."""
+        """Attends for the sequences with one new token, or for those with more."""
         sequences, table_width = batch.block_tables.shape
         group = attention.heads // attention.kv_heads
-        padded_size = max(triton.next_power_of_2(attention.head_size), 16)
-        tiling = _tiling(group, padded_size, queries.element_size(), decode)
-        tile_tokens = 1 if decode else tiling.rows // group
-        most_tiles = sequences if decode else len(queries) // tile_tokens + sequences
-        programs = _DECODE_PROGRAMS if decode else _PREFILL_PROGRAMS
-        useful_parts = min(
-            triton.cdiv(table_width * BLOCK_SIZE, tiling.shortest_part),
-            _PARTS_FOR_EACH_TILE,
-        )
-        splits = min(max(programs // attention.kv_heads, 1), most_tiles * useful_parts)
+        padded_size = max(triton.next_power_of_2(attention.head_size), _SMALLEST_DOT)
+        tiling = _choose_tiling(group, padded_size, queries.element_size(), decode)
+        if decode:
+            tile_tokens = 1
+            most_tiles = sequences
+            programs = _DECODE_PROGRAMS
+        else:
+            tile_tokens = tiling.rows // group
+            most_tiles = len(queries) // tile_tokens + sequences
+            programs = _PREFILL_PROGRAMS
 
-        # A tile that is split is longer than a part, so rounding up at most doubles the number of parts.
-        partial_rows = 2 * splits * attention.heads * tile_tokens
-        partials = queries.new_empty(
-            (partial_rows, attention.head_size), dtype=torch.float32
-        )
+        # The kernel chooses the length of a part so as to make about `target_parts`.
+        programs_per_head = max(programs // attention.kv_heads, 1)
+        longest_context = table_width * BLOCK_SIZE
+        parts_in_longest = triton.cdiv(longest_context, tiling.shortest_part)
+        useful_parts = most_tiles * min(parts_in_longest, _PARTS_PER_TILE)
+        target_parts = min(programs_per_head, useful_parts)
+
+        # Rounding up adds at most one part to each tile. A tile that is split is longer
+        # than a part, so the parts that are stored at most double.
+        grid = (attention.kv_heads, target_parts + most_tiles)
+        partial_rows = 2 * target_parts * attention.heads * tile_tokens
+        partials_shape = (partial_rows, attention.head_size)
+        partials = queries.new_empty(partials_shape, dtype=torch.float32)
         log_totals = queries.new_empty(partial_rows, dtype=torch.float32)
-        _attend[attention.kv_heads, most_tiles + splits](
+        _attend[grid](
             queries,
-            *cache,
+            cache.keys,
+            cache.values,
             out,
             partials,
             log_totals,
-            self._arrivals,
+            self._parts_done,
             batch.positions,
             batch.query_starts,
             batch.block_tables,
             sequences,
             table_width,
-            splits,
+            target_parts,
             attention.window or _NO_WINDOW,
             attention.scale,
             attention.soft_cap or None,
             KV_HEADS=attention.kv_heads,
             GROUP=group,
-            SIZE=attention.head_size,
-            PADDED=padded_size,
+            HEAD_SIZE=attention.head_size,
+            PADDED_SIZE=padded_size,
+            BLOCK_STRIDE=cache.keys.stride(0),
             DECODE=decode,
-            SLOTS=self._slots,
-            TOKENS=tile_tokens,
+            MAX_SEQUENCES=self._max_sequences,
+            TILE_TOKENS=tile_tokens,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
             SHORTEST_PART=tiling.shortest_part,
@@ -125,19 +150,25 @@ class PagedAttention:
         )
 
 
-def _tiling(group: int, padded_size: int, element_size: int, decode: bool) -> Tiling:
-    """On consumer cards, two tiles of keys and values fit in the 99 KB that a program may have."""
-    keys = min(max(16384 // (padded_size * element_size), 16), 64)
-    fewest_rows = max(triton.next_power_of_2(group), 16)
+def _choose_tiling(
+    group: int, padded_size: int, element_size: int, decode: bool
+) -> Tiling:
+    keys_that_fit = _KEY_BYTES_PER_TURN // (padded_size * element_size)
+    keys = min(max(keys_that_fit, _SMALLEST_DOT), 64)
+    fewest_rows = max(triton.next_power_of_2(group), _SMALLEST_DOT)
     if decode:
         return Tiling(fewest_rows, keys, shortest_part=128, warps=4, stages=3)
-    # The queries stay in shared memory too. float32 gets no help from the matrix units, and would spill.
-    rows = (
-        fewest_rows
-        if element_size == 4
-        else max(fewest_rows, 128 if padded_size <= 128 else keys)
-    )
-    return Tiling(rows, keys, shortest_part=512, warps=8 if rows >= 64 else 4, stages=3)
+
+    if element_size == torch.float32.itemsize:
+        # float32 gets no help from the tensor cores, and more rows would spill.
+        rows = fewest_rows
+    elif padded_size <= 128:
+        rows = max(fewest_rows, 128)
+    else:
+        # The queries stay in shared memory too, so wide heads leave room for fewer.
+        rows = max(fewest_rows, keys)
+    warps = 8 if rows >= 64 else 4
+    return Tiling(rows, keys, shortest_part=512, warps=warps, stages=3)
 
 
 @triton.jit(
@@ -147,7 +178,7 @@ def _tiling(group: int, padded_size: int, element_size: int, decode: bool) -> Ti
         "block_tables",
         "sequences",
         "table_width",
-        "splits",
+        "target_parts",
         "window",
     ]
 )
@@ -158,167 +189,144 @@ def _attend(
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
-    arrivals: tl.tensor,
+    parts_done: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
     block_tables: tl.tensor,
     sequences: int,
     table_width: int,
-    splits: int,
+    target_parts: int,
     window: int,
     scale: float,
     soft_cap: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     DECODE: tl.constexpr,
-    SLOTS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    MAX_SEQUENCES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SHORTEST_PART: tl.constexpr,
 ) -> None:
+    """Attends over one part of a tile's keys, for the queries of one KV head."""
     kv_head = tl.program_id(0)
-    sequence, index, parts, parts_before = _find_work(
+    assignment = assign_program(
         positions,
         query_starts,
         sequences,
-        splits,
+        target_parts,
         window,
         DECODE,
-        SLOTS,
-        TOKENS,
+        MAX_SEQUENCES,
+        TILE_TOKENS,
         SHORTEST_PART,
     )
+    sequence = assignment.sequence
     if sequence >= sequences:
         return
-    # Tiles are counted from the sequence's end, so that those with the most keys start first.
-    part = index % parts
-    end_token = tl.load(query_starts + sequence + 1) - index // parts * TOKENS
-    first_token = tl.maximum(end_token - TOKENS, tl.load(query_starts + sequence))
+    parts = assignment.parts
+    part = assignment.rank % parts
+    # Tiles count from the sequence's end, so that those with the most keys start first.
+    tile = assignment.rank // parts
+    end_token = tl.load(query_starts + sequence + 1) - tile * TILE_TOKENS
+    first_token = tl.maximum(end_token - TILE_TOKENS, tl.load(query_starts + sequence))
     token_count = end_token - first_token
 
+    # The rows go through the group for the first token, then for the second, and so on.
     rows = tl.arange(0, ROWS)
-    dims = tl.arange(0, PADDED)[None, :]
-    real = rows < token_count * GROUP
-    inside = real[:, None] & (dims < SIZE)
-    heads = (
-        (first_token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head
-    ) * GROUP + rows % GROUP
-    query = tl.load(queries + heads[:, None] * SIZE + dims, inside, 0.0)
+    dims = tl.arange(0, PADDED_SIZE)[None, :]
+    row_mask = rows < token_count * GROUP
+    mask = row_mask[:, None] & (dims < HEAD_SIZE)
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    query_rows = (tokens * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    row_offsets = query_rows[:, None] * HEAD_SIZE
+    query = tl.load(queries + row_offsets + dims, mask, other=0.0)
     first_position = tl.load(positions + first_token)
-    position = first_position + rows // GROUP
+    query_positions = first_position + rows // GROUP
 
-    # The keys that any of the rows sees, and this program's part of them.
-    start = tl.maximum(first_position - window + 1, 0) // KEYS * KEYS
-    end = first_position + token_count
-    part_length = tl.cdiv(end - start, parts * KEYS) * KEYS
-    start += part * part_length
-    end = tl.minimum(start + part_length, end)
+    # Of the keys that any row sees, this program takes those from `start` up to `end`.
+    window_start = tl.maximum(first_position - window + 1, 0)
+    tile_start = window_start // KEYS * KEYS
+    tile_end = first_position + token_count
+    part_length = tl.cdiv(tile_end - tile_start, parts * KEYS) * KEYS
+    start = tile_start + part * part_length
+    end = tl.minimum(start + part_length, tile_end)
 
+    # The online softmax keeps each row's largest score, the sum of its weights and the
+    # sum of its weighted values. Both sums are rescaled whenever the peak rises.
     table = block_tables + sequence.to(tl.int64) * table_width
-    peak = tl.full((ROWS,), _LOWEST_PEAK, tl.float32)
+    peak = tl.full((ROWS,), LOWEST_PEAK, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    weighted = tl.zeros((ROWS, PADDED), tl.float32)
-    next_cached = _key_offsets(table, start, end, kv_head, KV_HEADS, SIZE, KEYS)
+    weighted = tl.zeros((ROWS, PADDED_SIZE), tl.float32)
+    upcoming = _key_offsets(table, start, end, kv_head, BLOCK_STRIDE, HEAD_SIZE, KEYS)
     for first_key in range(start, end, KEYS):
-        # Read a turn ahead, the table takes no stage of the pipeline from the keys and values.
-        cached = next_cached[:, None] + dims
-        next_cached = _key_offsets(
-            table, first_key + KEYS, end, kv_head, KV_HEADS, SIZE, KEYS
+        # The block table is read a turn ahead, so that it takes no stage of the
+        # pipeline from the keys and values.
+        offsets = upcoming[:, None] + dims  # [KEYS, PADDED_SIZE]
+        upcoming = _key_offsets(
+            table, first_key + KEYS, end, kv_head, BLOCK_STRIDE, HEAD_SIZE, KEYS
         )
         key_positions = first_key + tl.arange(0, KEYS)
-        written = (key_positions < end)[:, None] & (
-            dims < SIZE
-        )  # a weight of 0 would not silence a NaN
-        key = tl.load(keys + cached, written, 0.0)
-        value = tl.load(values + cached, written, 0.0)
+        # Slots past the context may hold NaN, which a weight of 0 would not silence.
+        key_mask = (key_positions < end)[:, None] & (dims < HEAD_SIZE)
+        key = tl.load(keys + offsets, key_mask, other=0.0)
+        value = tl.load(values + offsets, key_mask, other=0.0)
 
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")  # [ROWS, KEYS]
         if soft_cap is None:
             scores *= scale * _LOG2_E
         else:
             scores = soft_capped(scores * scale, soft_cap) * _LOG2_E
-        age = position[:, None] - key_positions[None, :]
-        # As unsigned, the negative age of a later token is past every window.
-        scores = tl.where(age.to(tl.uint32) < window, scores, -INFINITY)
+        # One comparison is both the sliding window and the causal mask: as unsigned,
+        # the negative age of a later token is past every window.
+        age = query_positions[:, None] - key_positions[None, :]
+        is_visible = age.to(tl.uint32) < window
+        scores = tl.where(is_visible, scores, -INFINITY)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
+        rescale = tl.exp2(peak - new_peak)
         peak = new_peak
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(
-            weights.to(value.dtype),
-            value,
-            weighted * decay[:, None],
-            input_precision="ieee",
-        )
+        total = total * rescale + tl.sum(weights, axis=1)
+        rounded_weights = weights.to(value.dtype)
+        weighted *= rescale[:, None]
+        weighted = tl.dot(rounded_weights, value, weighted, input_precision="ieee")
 
-    attended = weighted * (1 / tl.maximum(total, 1e-30))[:, None]
+    # A row may see no key of this part, and then has a total of 0.
+    inverse_total = 1 / tl.maximum(total, 1e-30)
+    attended = weighted * inverse_total[:, None]  # [ROWS, PADDED_SIZE]
     if parts == 1:
-        tl.store(out + heads[:, None] * SIZE + dims, attended, inside)
+        tl.store(out + row_offsets + dims, attended, mask)
         return
 
-    PART_ROWS: tl.constexpr = TOKENS * GROUP
-    first_slot = (parts_before + index - part) * KV_HEADS + kv_head * parts
-    own_rows = (first_slot + part) * PART_ROWS + rows
-    tl.store(log_totals + own_rows, peak + tl.log2(total), real)
-    tl.store(partials + own_rows[:, None] * SIZE + dims, attended, inside)
-    tl.debug_barrier()  # every thread has stored before one of them says so
-    if tl.atomic_add(arrivals + first_slot, 1, sem="acq_rel") == parts - 1:
-        tl.store(arrivals + first_slot, 0)
-        first_head = (first_token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
-        _merge(
-            partials + first_slot * PART_ROWS * SIZE,
-            log_totals + first_slot * PART_ROWS,
-            out + first_head * SIZE,
+    # Each part has a slot in `partials`. They are ordered by tile, KV head and part.
+    SLOT_ROWS: tl.constexpr = TILE_TOKENS * GROUP
+    parts_before_tile = assignment.parts_before + assignment.rank - part
+    first_slot = parts_before_tile * KV_HEADS + kv_head * parts
+    own_rows = (first_slot + part) * SLOT_ROWS + rows
+    tl.store(log_totals + own_rows, peak + tl.log2(total), row_mask)
+    tl.store(partials + own_rows[:, None] * HEAD_SIZE + dims, attended, mask)
+    # Every thread must have stored before one of them counts the part as done.
+    tl.debug_barrier()
+    done_before = tl.atomic_add(parts_done + first_slot, 1, sem="acq_rel")
+    if done_before == parts - 1:
+        tl.store(parts_done + first_slot, 0)
+        first_out_row = (first_token.to(tl.int64) * KV_HEADS + kv_head) * GROUP
+        merge_parts(
+            partials + first_slot * SLOT_ROWS * HEAD_SIZE,
+            log_totals + first_slot * SLOT_ROWS,
+            out + first_out_row * HEAD_SIZE,
             parts,
             token_count,
             KV_HEADS,
             GROUP,
-            SIZE,
-            PADDED,
-            TOKENS,
+            HEAD_SIZE,
+            PADDED_SIZE,
+            TILE_TOKENS,
         )
-
-
-@triton.jit
-def _find_work(
-    positions: tl.tensor,
-    query_starts: tl.tensor,
-    sequences: int,
-    splits: int,
-    window: int,
-    DECODE: tl.constexpr,
-    SLOTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    SHORTEST_PART: tl.constexpr,
-) -> tl.tuple:
-    """Deals the parts of all tiles out to the programs, sequence after sequence.
-
-    Returns this program's sequence, which is past the last for a spare program; its index among that
-    sequence's programs; the parts in each of the sequence's tiles; and how many parts the sequences
-    before it store for merging.
-    """
-    slots = tl.arange(0, SLOTS)
-    ends = tl.load(query_starts + slots + 1, slots < sequences, 0)
-    new_tokens = ends - tl.load(query_starts + slots, slots < sequences, 0)
-    taken = new_tokens == 1 if DECODE else new_tokens > 1
-    tiles = tl.where(taken, tl.cdiv(new_tokens, TOKENS), 0)
-    lengths = tl.minimum(tl.load(positions + ends - 1, taken, 0) + 1, window)
-
-    all_keys = tl.sum(tiles.to(tl.int64) * lengths)
-    part_length = tl.maximum(tl.cdiv(all_keys, splits).to(tl.int32), SHORTEST_PART)
-    parts = tl.cdiv(lengths, part_length)
-    programs = tiles * parts
-    earlier = tl.cumsum(programs, 0) <= tl.program_id(1)
-    sequence = tl.sum(earlier.to(tl.int32))
-    index = tl.program_id(1) - tl.sum(tl.where(earlier, programs, 0))
-    own_parts = tl.sum(tl.where(slots == sequence, parts, 0))
-    parts_before = tl.sum(tl.where(earlier & (parts > 1), programs, 0))
-    return sequence, index, own_parts, parts_before
 
 
 @triton.jit
@@ -327,58 +335,11 @@ def _key_offsets(
     first_key: tl.tensor,
     end: tl.tensor,
     kv_head: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Where each of `KEYS` consecutive keys, and likewise values, starts in the cache."""
+    """Returns where `KEYS` consecutive keys start in the cache, as do their values."""
     key_positions = first_key + tl.arange(0, KEYS)
-    blocks = tl.load(table + key_positions // _BLOCK_SIZE, key_positions < end, 0)
-    return cache_offset(blocks, kv_head, key_positions, KV_HEADS, SIZE)
-
-
-@triton.jit
-def _merge(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    out: tl.tensor,
-    parts: tl.tensor,
-    token_count: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
-    """Averages a tile's parts in their order, each weighted by its softmax's denominator."""
-    ROWS: tl.constexpr = triton.next_power_of_2(TOKENS * GROUP)
-    AT_ONCE: tl.constexpr = max(4096 // (ROWS * PADDED), 1)
-    rows = tl.arange(0, ROWS)[:, None]
-    dims = tl.arange(0, PADDED)[None, :]
-    real = rows < token_count * GROUP
-    inside = real & (dims < SIZE)
-
-    peak = tl.full((ROWS, 1), _LOWEST_PEAK, tl.float32)
-    total = tl.zeros((ROWS, 1), tl.float32)
-    merged = tl.zeros((ROWS, PADDED), tl.float32)
-    for first_part in range(0, parts, AT_ONCE):
-        part = first_part + tl.arange(0, AT_ONCE)[:, None, None]
-        stored = part * TOKENS * GROUP + rows
-        # Other programs wrote these, so they must come from the cache that all share.
-        log_total = tl.load(
-            log_totals + stored, real & (part < parts), -INFINITY, cache_modifier=".cg"
-        )
-        partial = tl.load(
-            partials + stored * SIZE + dims,
-            inside & (part < parts),
-            0.0,
-            cache_modifier=".cg",
-        )
-        new_peak = tl.maximum(peak, tl.max(log_total, 0))
-        weights = tl.exp2(log_total - new_peak)
-        decay = tl.exp2(peak - new_peak)
-        peak = new_peak
-        total = total * decay + tl.sum(weights, 0)
-        merged = merged * decay + tl.sum(partial * weights, 0)
-    heads = rows // GROUP * KV_HEADS * GROUP + rows % GROUP
-    tl.store(out + heads * SIZE + dims, merged / total, inside)
+    blocks = tl.load(table + key_positions // _BLOCK_SIZE, key_positions < end, other=0)
+    return cache_offset(blocks, kv_head, key_positions, BLOCK_STRIDE, HEAD_SIZE)

@@ -1,15 +1,25 @@
-"""The band search, with no sort.
+"""The search behind top-k, top-p and typical sampling, with no sort.
 
-Distances are compared as their float bits, which order as integers do. A bracket holds the band's
-radius, and each round narrows it in two steps:
+Each of them keeps a `Band`: the tokens whose logits are nearest to a centre, and whose
+*weights* together reach a target. A token weighs its probability, or 1 if the target is
+a count. The *radius* is the distance of the farthest token in the band. Distances are
+compared as their float bits, which order as integers do.
 
-- tally the weight that lies within each of 16 pivots, to see between which two the target falls;
-- sift the tokens: the nearer ones are in, the farther ones are masked, and the rest are undecided.
+A *bracket* is a range of distances that holds the radius. Each round narrows it in two
+steps:
 
-The first round reads whole rows, a program to a chunk. It lists the undecided tokens, and one program
-per row takes that shrinking list through the other rounds, until one distance is left. Chunks reach
-the list in any order, so its weights are summed as integers, whose sum is the same in every order.
+- *Tally* the weight within each of 16 trial radii, the *pivots*, to see between which
+  two the target falls.
+- *Partition* the tokens: those nearer than the new bracket are in the band, the farther
+  ones are masked, and the rest are *undecided*.
+
+The first round reads whole rows, with a program for each chunk, and lists the undecided
+tokens. One program for each row then takes that shrinking list through the other
+rounds, until one distance is left. Chunks reach the list in any order, so its weights
+are summed in fixed point, where the sum is the same in every order.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,35 +37,54 @@ from typica.kernels.cuda.elementwise import INFINITY, is_finite
 from typica.kernels.operands import Band
 
 _PIVOTS = tl.constexpr(16)
-_TILE = tl.constexpr(1024)  # of the list of undecided tokens
-_ONE = tl.constexpr(
-    2.0**42
-)  # a weight of 1 in fixed point: counts up to two million fit in int64
+_LIST_TILE = tl.constexpr(1024)  # undecided tokens that are read at once
+# This is a weight of 1 in fixed point. Counts of up to two million fit in an int64.
+_FIXED_ONE = tl.constexpr(2.0**42)
 
-# Distances, as bits.
-_FARTHEST = tl.constexpr(0x7F800000)  # infinity
-_EIGHTH = tl.constexpr(0x3E000000)
-_FOUR = tl.constexpr(0x40800000)
+# These are distances, as float bits.
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+_EIGHTH_BITS = tl.constexpr(0x3E000000)
+_FOUR_BITS = tl.constexpr(0x40800000)
+# Adding this to the bits doubles a distance.
 _OCTAVE = tl.constexpr(1 << 23)
-_ABSENT = tl.constexpr(
-    -1
-)  # a token that takes no part: neither weighed, listed nor masked
+# A token with this distance takes no part: it is not weighed, listed or masked.
+_ABSENT = tl.constexpr(-1)
+
+
+class _Bracket(NamedTuple):
+    """The distances from `low` to `high`, both included, among which the radius is."""
+
+    low: tl.tensor
+    high: tl.tensor
+    needed: tl.tensor  # the target less the weight nearer than `low`, in fixed point
+
+
+class _Undecided(NamedTuple):
+    """Describes the list of undecided tokens after a partition."""
+
+    nearest: tl.tensor
+    farthest: tl.tensor
+    length: tl.tensor
 
 
 def keep_band(logits: Tensor, band: Band) -> None:
+    """Masks the tokens outside each row's band."""
     rows, vocab = logits.shape
     grid = chunk_grid(logits)
     tallies = logits.new_empty((*grid, _PIVOTS.value), dtype=torch.int64)
+    # Each row has a list of undecided tokens, with room for the whole vocabulary.
     lists = torch.empty_like(logits, dtype=torch.int32)
     lengths = logits.new_empty(rows, dtype=torch.int32)
     operands = (logits, *band, tallies, lists, lengths, vocab)
     _search[grid](*operands, STAGE="tally", num_warps=4)
-    _search[grid](*operands, STAGE="sift", num_warps=8)
-    _search[(rows,)](*operands, STAGE="settle", num_warps=8)
+    _search[grid](*operands, STAGE="partition", num_warps=8)
+    _search[(rows,)](*operands, STAGE="finish", num_warps=8)
 
 
-# The band comes field by field, since Triton would specialise on the alignment of a tuple's members.
-@triton.jit(do_not_specialize=[name for name in Band._fields if name != "unscaled"])
+_PER_ROW_FIELDS = [name for name in Band._fields if name != "unscaled"]
+
+
+@triton.jit(do_not_specialize=_PER_ROW_FIELDS)
 def _search(
     logits: tl.tensor,
     centre: tl.tensor,
@@ -71,44 +100,51 @@ def _search(
     VOCAB: tl.constexpr,
     STAGE: tl.constexpr,
 ) -> None:
+    """Runs one stage of the search.
+
+    The band comes field by field, since Triton would specialise on the alignment of a
+    tuple's members.
+    """
     band = Band(
         centre, target, log_total, upper_scale, unscaled, extra_from, extra_below
     )
-    if _is_active(band):
-        row, listed, length = (
-            own_row(logits, VOCAB),
-            own_row(lists, VOCAB),
-            lengths + tl.program_id(0),
-        )
+    if _is_enabled(band):
+        row = own_row(logits, VOCAB)
+        listed = own_row(lists, VOCAB)
+        length_counter = lengths + tl.program_id(0)
         if STAGE == "tally":
-            tl.store(length, 0, tl.program_id(1) == 0)
+            is_first_chunk = tl.program_id(1) == 0
+            tl.store(length_counter, 0, is_first_chunk)
             _tally_chunk(row, band, tallies, VOCAB)
-        elif STAGE == "sift":
-            _sift_chunk(row, band, tallies, listed, length, VOCAB)
+        elif STAGE == "partition":
+            _partition_chunk(row, band, tallies, listed, length_counter, VOCAB)
         else:
-            _settle_row(row, band, tallies, listed, tl.load(length), VOCAB)
+            _finish_row(row, band, tallies, listed, tl.load(length_counter), VOCAB)
 
 
 @triton.jit
 def _tally_chunk(
     row: tl.tensor, band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr
 ) -> None:
+    """Stores the weight that one chunk has within each pivot of the first round."""
     tokens, present = own_chunk(VOCAB)
-    logit, distance = _measure(row, tokens, present, band)
-    weight = _weigh(logit, distance, band)
+    logit, distance = _logit_and_distance(row, tokens, present, band)
+    weight = _weight(logit, distance, band)
     indices = tl.arange(0, _PIVOTS)
-    # Most chunks of a real row hold only far tokens, and have nothing within the first pivots.
-    nearest = tl.min(tl.where(distance == _ABSENT, _FARTHEST, distance))
-    first = tl.sum((_first_pivot(indices, band) < nearest).to(tl.int32))
+    # Most chunks of a real row hold only far tokens, so their first pivots are skipped.
+    nearest = tl.min(tl.where(distance == _ABSENT, _INFINITY_BITS, distance))
+    is_empty = _first_round_pivot(indices, band) < nearest
+    empty_pivots = tl.sum(is_empty.to(tl.int32))
     tally = tl.zeros((_PIVOTS,), tl.float32)
-    for index in range(first, _PIVOTS):
-        within = tl.sum(tl.where(distance <= _first_pivot(index, band), weight, 0.0))
-        tally = tl.where(indices == index, within, tally)
-    tl.store(tallies + own_slot() * _PIVOTS + indices, _fixed_point(tally))
+    for index in range(empty_pivots, _PIVOTS):
+        pivot = _first_round_pivot(index, band)
+        weight_within = tl.sum(tl.where(distance <= pivot, weight, 0.0))
+        tally = tl.where(indices == index, weight_within, tally)
+    tl.store(tallies + own_slot() * _PIVOTS + indices, _to_fixed_point(tally))
 
 
 @triton.jit
-def _sift_chunk(
+def _partition_chunk(
     row: tl.tensor,
     band: tl.tuple,
     tallies: tl.tensor,
@@ -116,21 +152,19 @@ def _sift_chunk(
     length_counter: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    """Masks a chunk's far tokens, and appends its undecided ones to the row's list."""
     tokens, present = own_chunk(VOCAB, BACKWARDS=True)
-    logit, distance = _measure(row, tokens, present, band)
-    low, high, _ = _first_bracket(band, tallies, VOCAB)
-    undecided = _sift(row + tokens, present, logit, distance, low, high, band)
-    count = tl.sum(undecided.to(tl.int32))
+    logit, distance = _logit_and_distance(row, tokens, present, band)
+    bracket = _first_bracket(band, tallies, VOCAB)
+    is_undecided = _partition(row + tokens, present, logit, distance, bracket, band)
+    count = tl.sum(is_undecided.to(tl.int32))
     if count > 0:
-        _pack(
-            listed + tl.atomic_add(length_counter, count, sem="relaxed"),
-            tokens,
-            undecided,
-        )
+        old_length = tl.atomic_add(length_counter, count, sem="relaxed")
+        _compress_store(listed + old_length, tokens, is_undecided)
 
 
 @triton.jit
-def _settle_row(
+def _finish_row(
     row: tl.tensor,
     band: tl.tuple,
     tallies: tl.tensor,
@@ -138,13 +172,19 @@ def _settle_row(
     length: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    """Runs the later rounds on one row's list, until one distance is left."""
     low, high, needed = _first_bracket(band, tallies, VOCAB)
     while (length > 1) & (low < high):
-        step = (high - low) // _PIVOTS + 1
-        pivots = tl.minimum(low - 1 + step * tl.arange(1, _PIVOTS + 1), high)
+        spacing = (high - low) // _PIVOTS + 1
+        pivots = tl.minimum(low - 1 + spacing * tl.arange(1, _PIVOTS + 1), high)
         tally = _tally_list(row, listed, length, pivots, band)
-        low, high, needed = _narrow(low, high, needed, pivots, tally)
-        low, high, length = _sift_list(row, listed, length, low, high, band)
+        bracket = _narrow(low, high, needed, pivots, tally)
+        undecided = _partition_list(row, listed, length, bracket, band)
+        # The next bracket need not reach past the tokens that are left.
+        low = undecided.nearest
+        high = undecided.farthest
+        length = undecided.length
+        needed = bracket.needed
 
 
 @triton.jit
@@ -155,121 +195,122 @@ def _tally_list(
     pivots: tl.tensor,
     band: tl.tuple,
 ) -> tl.tensor:
+    """Returns the weight that the listed tokens have within each pivot."""
     tally = tl.zeros((_PIVOTS,), tl.int64)
-    for start in range(0, length, _TILE):
-        places = start + tl.arange(0, _TILE)
-        present = places < length
-        logit, distance = _measure(
-            row, tl.load(listed + places, present, 0), present, band
-        )
-        tally += _tally(distance, _fixed_point(_weigh(logit, distance, band)), pivots)
+    for start in range(0, length, _LIST_TILE):
+        indices = start + tl.arange(0, _LIST_TILE)
+        present = indices < length
+        tokens = tl.load(listed + indices, present, other=0)
+        logit, distance = _logit_and_distance(row, tokens, present, band)
+        weight = _to_fixed_point(_weight(logit, distance, band))
+        is_within = distance[None, :] <= pivots[:, None]  # [_PIVOTS, _LIST_TILE]
+        tally += tl.sum(tl.where(is_within, weight[None, :], 0), axis=1)
     return tally
 
 
 @triton.jit
-def _sift_list(
+def _partition_list(
     row: tl.tensor,
     listed: tl.tensor,
     length: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
+    bracket: _Bracket,
     band: tl.tuple,
-) -> tl.tuple:
-    """Shortens the list in place. Returns its least and greatest distance, and its new length."""
-    nearest, farthest, kept = high, low, 0
-    for start in range(0, length, _TILE):
-        places = start + tl.arange(0, _TILE)
-        present = places < length
-        tokens = tl.load(listed + places, present, 0)
-        logit, distance = _measure(row, tokens, present, band)
-        undecided = _sift(row + tokens, present, logit, distance, low, high, band)
-        nearest = tl.minimum(nearest, tl.min(tl.where(undecided, distance, high)))
-        farthest = tl.maximum(farthest, tl.max(tl.where(undecided, distance, low)))
-        tl.debug_barrier()  # every thread has read this tile before any overwrites it
-        _pack(listed + kept, tokens, undecided)
-        kept += tl.sum(undecided.to(tl.int32))
-    tl.debug_barrier()  # the next round reads what other threads wrote
-    return nearest, farthest, kept
+) -> _Undecided:
+    """Masks the list's far tokens, and shortens it in place to the undecided ones."""
+    nearest = bracket.high
+    farthest = bracket.low
+    kept = 0
+    for start in range(0, length, _LIST_TILE):
+        indices = start + tl.arange(0, _LIST_TILE)
+        present = indices < length
+        tokens = tl.load(listed + indices, present, other=0)
+        logit, distance = _logit_and_distance(row, tokens, present, band)
+        is_undecided = _partition(row + tokens, present, logit, distance, bracket, band)
+        tile_nearest = tl.min(tl.where(is_undecided, distance, bracket.high))
+        nearest = tl.minimum(nearest, tile_nearest)
+        tile_farthest = tl.max(tl.where(is_undecided, distance, bracket.low))
+        farthest = tl.maximum(farthest, tile_farthest)
+        # Every thread must have read this tile before any overwrites it.
+        tl.debug_barrier()
+        _compress_store(listed + kept, tokens, is_undecided)
+        kept += tl.sum(is_undecided.to(tl.int32))
+    # The next round reads what other threads wrote.
+    tl.debug_barrier()
+    return _Undecided(nearest, farthest, kept)
 
 
 @triton.jit
-def _is_active(band: tl.tuple) -> tl.tensor:
+def _is_enabled(band: tl.tuple) -> tl.tensor:
+    """Tells whether this program's row is to be filtered at all."""
     target = tl.load(band.target + tl.program_id(0))
     if band.log_total is None:
-        active = target > 0
+        enabled = target > 0
     else:
-        active = (target < 1) & is_finite(tl.load(band.log_total + tl.program_id(0)))
-    return active
+        log_total = tl.load(band.log_total + tl.program_id(0))
+        enabled = (target < 1) & is_finite(log_total)
+    return enabled
 
 
 @triton.jit
-def _measure(
+def _logit_and_distance(
     row: tl.tensor, tokens: tl.tensor, present: tl.tensor, band: tl.tuple
 ) -> tl.tuple:
-    """The tokens' logits and distances."""
-    logit = tl.load(row + tokens, present, -INFINITY)
+    """Returns the tokens' logits, and their distances from the centre as bits."""
+    logit = tl.load(row + tokens, present, other=-INFINITY)
     offset = logit - tl.load(band.centre + tl.program_id(0))
     if band.upper_scale is not None:
-        scaled = (offset > 0) & (tl.load(band.unscaled + tokens, present, 0) == 0)
-        offset = tl.where(
-            scaled, offset * tl.load(band.upper_scale + tl.program_id(0)), offset
-        )
+        unscaled = tl.load(band.unscaled + tokens, present, other=0)
+        is_scaled = (offset > 0) & (unscaled == 0)
+        upper_scale = tl.load(band.upper_scale + tl.program_id(0))
+        offset = tl.where(is_scaled, offset * upper_scale, offset)
     distance = tl.abs(offset).to(tl.int32, bitcast=True)
-    return logit, tl.where(is_finite(logit) & (offset == offset), distance, _ABSENT)
+    is_number = offset == offset
+    return logit, tl.where(is_finite(logit) & is_number, distance, _ABSENT)
 
 
 @triton.jit
-def _weigh(logit: tl.tensor, distance: tl.tensor, band: tl.tuple) -> tl.tensor:
-    """No token weighs nothing, so the least target is reached by the nearest, however unlikely."""
+def _weight(logit: tl.tensor, distance: tl.tensor, band: tl.tuple) -> tl.tensor:
+    """Returns each token's probability, or 1 for each if the target is a count."""
     if band.log_total is None:
         weight = 1.0
     else:
-        weight = tl.maximum(
-            tl.exp(logit - tl.load(band.log_total + tl.program_id(0))), 1 / _ONE
-        )
+        probability = tl.exp(logit - tl.load(band.log_total + tl.program_id(0)))
+        # No weight may round to 0: the nearest token, however unlikely, must reach the
+        # least target.
+        weight = tl.maximum(probability, 1 / _FIXED_ONE)
     return tl.where(distance == _ABSENT, 0.0, weight)
 
 
 @triton.jit
-def _fixed_point(weight: tl.tensor) -> tl.tensor:
-    return (weight * _ONE).to(tl.int64)
+def _to_fixed_point(weight: tl.tensor) -> tl.tensor:
+    return (weight * _FIXED_ONE).to(tl.int64)
 
 
 @triton.jit
-def _tally(distance: tl.tensor, weight: tl.tensor, pivots: tl.tensor) -> tl.tensor:
-    """The weight within each pivot."""
-    return tl.sum(tl.where(distance[None, :] <= pivots[:, None], weight[None, :], 0), 1)
+def _first_round_pivot(index: tl.tensor, band: tl.tuple) -> tl.tensor:
+    """Returns one of the first round's pivots, which span the radii of real rows.
+
+    The last is infinity, so any other radius only takes longer to find.
+    """
+    if band.log_total is None:
+        pivot = index * (_OCTAVE // 4) + _FOUR_BITS  # 4, 5, 6, 7, 8, 10 ... 48
+    else:
+        pivot = index * (_OCTAVE // 2) + _EIGHTH_BITS  # 1/8, 3/16, 1/4 ... 16
+    return tl.where(index < _PIVOTS - 1, pivot, _INFINITY_BITS)
 
 
 @triton.jit
-def _first_pivot(index: tl.tensor, band: tl.tuple) -> tl.tensor:
-    """They span the radii of real rows. The last is infinity: any other radius only takes longer."""
-    for_counts = index * (_OCTAVE // 4) + _FOUR  # 4, 5, 6, 7, 8, 10 ... 48
-    for_masses = index * (_OCTAVE // 2) + _EIGHTH  # 1/8, 3/16, 1/4 ... 16
-    return tl.where(
-        index < _PIVOTS - 1,
-        for_counts if band.log_total is None else for_masses,
-        _FARTHEST,
-    )
-
-
-@triton.jit
-def _first_bracket(band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+def _first_bracket(band: tl.tuple, tallies: tl.tensor, VOCAB: tl.constexpr) -> _Bracket:
+    """Adds up the tallies of a row's chunks, and returns the first round's bracket."""
     slots, present = row_slots(VOCAB)
-    chunks = tl.load(
-        tallies + slots[:, None] * _PIVOTS + tl.arange(0, _PIVOTS)[None, :],
-        present[:, None],
-        0,
-    )
+    indices = tl.arange(0, _PIVOTS)
+    addresses = tallies + slots[:, None] * _PIVOTS + indices[None, :]
+    chunk_tallies = tl.load(addresses, present[:, None], other=0)  # [chunks, _PIVOTS]
+    # A larger target would keep no more tokens, and might overflow in fixed point.
     target = tl.minimum(tl.load(band.target + tl.program_id(0)), VOCAB)
-    needed = tl.maximum(_fixed_point(target), 1)
-    return _narrow(
-        0,
-        _FARTHEST,
-        needed,
-        _first_pivot(tl.arange(0, _PIVOTS), band),
-        tl.sum(chunks, 0),
-    )
+    needed = tl.maximum(_to_fixed_point(target), 1)
+    pivots = _first_round_pivot(indices, band)
+    return _narrow(0, _INFINITY_BITS, needed, pivots, tl.sum(chunk_tallies, axis=0))
 
 
 @triton.jit
@@ -279,40 +320,42 @@ def _narrow(
     needed: tl.tensor,
     pivots: tl.tensor,
     tally: tl.tensor,
-) -> tl.tuple:
-    """The part of `[low, high]` where the tally reaches `needed`, and the weight still needed there.
+) -> _Bracket:
+    """Returns the part of `[low, high]` in which the tally reaches `needed`.
 
-    If it never does, the bracket comes back empty with `high` unchanged, and every token in it stays.
+    If it never does, the bracket comes back empty with `high` unchanged, so that every
+    token up to there stays.
     """
-    short = tally < needed
-    return (
-        tl.max(tl.where(short, pivots + 1, low)),
-        tl.min(tl.where(short, high, pivots)),
-        needed - tl.max(tl.where(short, tally, 0)),
-    )
+    falls_short = tally < needed
+    new_low = tl.max(tl.where(falls_short, pivots + 1, low))
+    new_high = tl.min(tl.where(falls_short, high, pivots))
+    weight_nearer = tl.max(tl.where(falls_short, tally, 0))
+    return _Bracket(new_low, new_high, needed - weight_nearer)
 
 
 @triton.jit
-def _sift(
+def _partition(
     addresses: tl.tensor,
     present: tl.tensor,
     logit: tl.tensor,
     distance: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
+    bracket: _Bracket,
     band: tl.tuple,
 ) -> tl.tensor:
     """Masks the tokens beyond the bracket, and tells which are within it."""
-    outside = distance > high
+    is_masked = distance > bracket.high
     if band.extra_from is not None:
-        row = tl.program_id(0)
-        outside &= (logit < tl.load(band.extra_from + row)) | (
-            logit >= tl.load(band.extra_below + row)
-        )
-    tl.store(addresses, tl.where(outside, -INFINITY, logit), present)
-    return (low <= distance) & (distance <= high)
+        extra_from = tl.load(band.extra_from + tl.program_id(0))
+        extra_below = tl.load(band.extra_below + tl.program_id(0))
+        is_masked &= (logit < extra_from) | (logit >= extra_below)
+    tl.store(addresses, tl.where(is_masked, -INFINITY, logit), present)
+    return (bracket.low <= distance) & (distance <= bracket.high)
 
 
 @triton.jit
-def _pack(destination: tl.tensor, tokens: tl.tensor, chosen: tl.tensor) -> None:
-    tl.store(destination + tl.cumsum(chosen.to(tl.int32), 0) - 1, tokens, chosen)
+def _compress_store(
+    destination: tl.tensor, tokens: tl.tensor, is_chosen: tl.tensor
+) -> None:
+    """Stores the chosen tokens side by side, with no gaps between them."""
+    chosen_so_far = tl.cumsum(is_chosen.to(tl.int32), axis=0)
+    tl.store(destination + chosen_so_far - 1, tokens, is_chosen)

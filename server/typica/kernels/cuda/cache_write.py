@@ -1,4 +1,9 @@
-"""What comes before attention, in one kernel: the head norms, the rotation and the cache write."""
+"""What comes before attention, in one kernel: QK-norm, RoPE and the KV cache write.
+
+A layer's keys and its values are each `[blocks, kv_heads, BLOCK_SIZE, head_size]`. Each
+block is contiguous. The blocks may be any distance apart, as long as it is the same for
+the keys and the values.
+"""
 
 import triton
 import triton.language as tl
@@ -8,35 +13,51 @@ from typica.kernels.cuda.elementwise import is_finite
 from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache, Norm
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
-_TOKENS = 8  # of one head, for one program
+_TOKENS_PER_PROGRAM = 8
 
 
-def place(qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch) -> Tensor:
-    """Caches the keys and values. Returns the queries, `[tokens, heads, head_size]` in the cache's type."""
+def write_cache(
+    qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
+) -> Tensor:
+    """Applies QK-norm and RoPE, caches the keys and values, and returns the queries.
+
+    The queries are `[tokens, heads, head_size]`, in the type of the cache.
+    """
     tokens = len(qkv)
     queries = cache.keys.new_empty((tokens, attention.heads, attention.head_size))
-    _place[triton.cdiv(tokens, _TOKENS), attention.heads + 2 * attention.kv_heads](
+    query_gain, query_eps = _gain_and_eps(attention.query_norm)
+    key_gain, key_eps = _gain_and_eps(attention.key_norm)
+    rope_size = 0 if attention.rope_table is None else attention.rope_table.shape[1]
+    qkv_heads = attention.heads + 2 * attention.kv_heads
+    grid = (triton.cdiv(tokens, _TOKENS_PER_PROGRAM), qkv_heads)
+    _write_cache[grid](
         qkv,
         queries,
-        *cache,
+        cache.keys,
+        cache.values,
         batch.rope_rows,
         batch.slot_mapping,
         attention.rope_table,
-        *_weight_and_eps(attention.query_norm),
-        *_weight_and_eps(attention.key_norm),
+        query_gain,
+        query_eps,
+        key_gain,
+        key_eps,
         tokens,
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
-        SIZE=attention.head_size,
-        PADDED=triton.next_power_of_2(attention.head_size),
-        HALF=0 if attention.rope_table is None else attention.rope_table.shape[1] // 2,
-        TOKENS=_TOKENS,
+        HEAD_SIZE=attention.head_size,
+        PADDED_SIZE=triton.next_power_of_2(attention.head_size),
+        BLOCK_STRIDE=cache.keys.stride(0),
+        ROPE_HALF=rope_size // 2,
+        TOKENS=_TOKENS_PER_PROGRAM,
     )
     return queries
 
 
-def _weight_and_eps(norm: Norm | None) -> tuple[Tensor | None, float]:
-    return (None, 0.0) if norm is None else (norm.weight, norm.eps)
+def _gain_and_eps(norm: Norm | None) -> tuple[Tensor | None, float]:
+    if norm is None:
+        return None, 0.0
+    return norm.weight, norm.eps
 
 
 @triton.jit
@@ -44,17 +65,19 @@ def cache_offset(
     block: tl.tensor,
     kv_head: tl.tensor,
     slot: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Where a key or value starts. `slot` may be a position too: only its place in the block counts."""
-    return (
-        (block.to(tl.int64) * KV_HEADS + kv_head) * _BLOCK_SIZE + slot % _BLOCK_SIZE
-    ) * SIZE
+    """Returns the index in the cache at which a token's key or value starts.
+
+    Only the remainder of `slot` by the block size counts, so a position will do too.
+    """
+    row_in_block = kv_head * _BLOCK_SIZE + slot % _BLOCK_SIZE
+    return block.to(tl.int64) * BLOCK_STRIDE + row_in_block * HEAD_SIZE
 
 
 @triton.jit(do_not_specialize=["rope_rows", "slot_mapping", "token_count"])
-def _place(
+def _write_cache(
     qkv: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -69,88 +92,100 @@ def _place(
     token_count: int,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    ROPE_HALF: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    """Handles one head of `qkv` for some tokens, be it a query, a key or a value.
+
+    A value that is not finite is cached as 0, with a key of NaN. It then spoils only
+    the tokens that see it: as a value, even a weight of 0 would not silence it.
+    """
+    first_token = tl.program_id(0).to(tl.int64) * TOKENS
+    tokens = first_token + tl.arange(0, TOKENS)[:, None]  # [TOKENS, 1]
     head = tl.program_id(1)
-    dims = tl.arange(0, PADDED)[None, :]
-    real = tokens < token_count
-    inside = real & (dims < SIZE)
-    source = qkv + (tokens * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    position = tl.load(rope_rows + tokens, real, 0)
+    dims = tl.arange(0, PADDED_SIZE)[None, :]  # [1, PADDED_SIZE]
+    token_mask = tokens < token_count
+    mask = token_mask & (dims < HEAD_SIZE)
+    # A row of `qkv` has all the query heads, then the keys, then the values.
+    source = qkv + (tokens * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    rope_row = tl.load(rope_rows + tokens, token_mask, other=0)
 
     if head < HEADS:
-        query = _turned(
+        query = _norm_and_rope(
             source,
             dims,
-            inside,
+            mask,
             query_gain,
             query_eps,
             rope_table,
-            position,
-            SIZE,
-            HALF,
+            rope_row,
+            HEAD_SIZE,
+            ROPE_HALF,
         )
-        tl.store(queries + (tokens * HEADS + head) * SIZE + dims, query, inside)
+        tl.store(queries + (tokens * HEADS + head) * HEAD_SIZE + dims, query, mask)
     else:
-        slot = tl.load(slot_mapping + tokens, real, 0)
-        cached = (
-            cache_offset(
-                slot // _BLOCK_SIZE, (head - HEADS) % KV_HEADS, slot, KV_HEADS, SIZE
-            )
-            + dims
-        )
+        slot = tl.load(slot_mapping + tokens, token_mask, other=0)
+        block = slot // _BLOCK_SIZE
+        kv_head = (head - HEADS) % KV_HEADS
+        offsets = cache_offset(block, kv_head, slot, BLOCK_STRIDE, HEAD_SIZE) + dims
+
+        # A key's program reads the value too, to see whether it is finite.
         is_key = head < HEADS + KV_HEADS
-        value = tl.load(
-            source + tl.where(is_key, KV_HEADS * SIZE, 0) + dims, inside, 0.0
-        )
-        is_sound = is_finite(value.to(values.dtype.element_ty).to(tl.float32))
+        value_source = source + tl.where(is_key, KV_HEADS * HEAD_SIZE, 0)
+        value = tl.load(value_source + dims, mask, other=0.0)
+        # Rounding to the type of the cache may overflow.
+        rounded_value = value.to(values.dtype.element_ty).to(tl.float32)
+        finite = is_finite(rounded_value)
         if is_key:
-            key = _turned(
+            key = _norm_and_rope(
                 source,
                 dims,
-                inside,
+                mask,
                 key_gain,
                 key_eps,
                 rope_table,
-                position,
-                SIZE,
-                HALF,
+                rope_row,
+                HEAD_SIZE,
+                ROPE_HALF,
             )
-            is_whole = tl.min(is_sound.to(tl.int32), 1, keep_dims=True) == 1
-            tl.store(keys + cached, tl.where(is_whole, key, float("nan")), inside)
+            all_finite = tl.min(finite.to(tl.int32), axis=1, keep_dims=True) == 1
+            tl.store(keys + offsets, tl.where(all_finite, key, float("nan")), mask)
         else:
-            tl.store(values + cached, tl.where(is_sound, value, 0.0), inside)
+            tl.store(values + offsets, tl.where(finite, value, 0.0), mask)
 
 
 @triton.jit
-def _turned(
+def _norm_and_rope(
     source: tl.tensor,
     dims: tl.tensor,
-    inside: tl.tensor,
+    mask: tl.tensor,
     gain: tl.tensor,
     eps: float,
     rope_table: tl.tensor,
-    position: tl.tensor,
-    SIZE: tl.constexpr,
-    HALF: tl.constexpr,
+    rope_row: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    ROPE_HALF: tl.constexpr,
 ) -> tl.tensor:
-    """One head of some tokens, normalised and turned to their positions."""
-    x = tl.load(source + dims, inside, 0.0).to(tl.float32)
+    """Loads one head of some tokens, and applies the layer's QK-norm and RoPE."""
+    x = tl.load(source + dims, mask, other=0.0).to(tl.float32)  # [TOKENS, PADDED_SIZE]
     if gain is not None:
-        inverse_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
-        x *= inverse_rms * tl.load(gain + dims, dims < SIZE, 0.0)
+        mean_square = tl.sum(x * x, axis=1, keep_dims=True) / HEAD_SIZE
+        inverse_rms = tl.rsqrt(mean_square + eps)
+        x *= inverse_rms * tl.load(gain + dims, dims < HEAD_SIZE, other=0.0)
     if rope_table is not None:
-        # Loading each dimension's partner again serves any RoPE size, which a split would not.
-        turning = inside & (dims < 2 * HALF)
-        partners = (dims + HALF) % (2 * HALF)
-        partner = tl.load(source + partners, turning, 0.0).to(tl.float32)
+        # A dimension is rotated together with its partner, half the RoPE size away.
+        # Loading the partners again serves any RoPE size, which a split would not.
+        ROPE_SIZE: tl.constexpr = 2 * ROPE_HALF
+        rope_mask = mask & (dims < ROPE_SIZE)
+        partner_dims = (dims + ROPE_HALF) % ROPE_SIZE
+        partner = tl.load(source + partner_dims, rope_mask, other=0.0).to(tl.float32)
         if gain is not None:
-            partner *= inverse_rms * tl.load(gain + partners)
-        cosines = rope_table + position * (2 * HALF) + dims % HALF
-        cos, sin = tl.load(cosines, turning, 1.0), tl.load(cosines + HALF, turning, 0.0)
-        x = x * cos + tl.where(dims < HALF, -partner, partner) * sin
+            partner *= inverse_rms * tl.load(gain + partner_dims)
+        cosines = rope_table + rope_row * ROPE_SIZE + dims % ROPE_HALF
+        cos = tl.load(cosines, rope_mask, other=1.0)
+        sin = tl.load(cosines + ROPE_HALF, rope_mask, other=0.0)
+        x = x * cos + tl.where(dims < ROPE_HALF, -partner, partner) * sin
     return x

@@ -1,4 +1,8 @@
-"""The draw: each chunk puts forward its best token under the noise of `noise.py`, and the best wins."""
+"""Draws a token from each row by the Gumbel-max trick, with the noise of `noise.py`.
+
+A token's *score* is `logit + temperature * noise`, and the largest score wins. One
+launch finds the best token of each chunk, and a second finds the best of those.
+"""
 
 import torch
 import triton
@@ -23,80 +27,98 @@ _LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
 
 
 def draw(logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor) -> None:
+    """Writes each row's token to `out`, or `NO_TOKEN` if it cannot be drawn from."""
     rows, vocab = logits.shape
     grid = chunk_grid(logits)
-    peaks, scores = logits.new_empty(grid), logits.new_empty(grid)
-    nominees = logits.new_empty(grid, dtype=torch.int32)
-    _nominate[grid](
-        logits, keys, temperature, peaks, scores, nominees, vocab, num_warps=8
+    # All three are [rows, chunks].
+    peaks = logits.new_empty(grid)
+    best_scores = logits.new_empty(grid)
+    best_tokens = logits.new_empty(grid, dtype=torch.int32)
+    _gumbel_max_of_chunk[grid](
+        logits, keys, temperature, peaks, best_scores, best_tokens, vocab, num_warps=8
     )
-    _elect[(rows,)](peaks, scores, nominees, out, vocab, num_warps=1)
+    _best_of_chunks[(rows,)](peaks, best_scores, best_tokens, out, vocab, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["keys", "temperatures"])
-def _nominate(
+def _gumbel_max_of_chunk(
     logits: tl.tensor,
     keys: tl.tensor,
     temperatures: tl.tensor,
     peaks: tl.tensor,
-    scores: tl.tensor,
-    nominees: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
-    """Scores are relative to the chunk's peak, so that large logits do not round the noise away."""
+    """Stores a chunk's largest logit, its best token and that token's score.
+
+    The score is relative to that peak, so that large logits do not round noise away.
+    """
+    row = tl.program_id(0)
     tokens, present = own_chunk(VOCAB)
-    logit = tl.load(own_row(logits, VOCAB) + tokens, present, -INFINITY)
-    peak = tl.max(
-        tl.where(logit == logit, logit, INFINITY)
-    )  # the maximum would pass over a NaN
+    logit = tl.load(own_row(logits, VOCAB) + tokens, present, other=-INFINITY)
+    # The maximum would pass over a NaN, so a NaN counts as infinity.
+    is_number = logit == logit
+    peak = tl.max(tl.where(is_number, logit, INFINITY))
     slot = own_slot()
     tl.store(peaks + slot, peak)
-    if is_finite(peak):  # a filter leaves most chunks empty, and those need no noise
+    # A filter leaves most chunks empty, and those need no noise.
+    if is_finite(peak):
         score = logit - peak
-        temperature = tl.load(temperatures + tl.program_id(0))
+        temperature = tl.load(temperatures + row)
         if temperature != 0:
-            score += temperature * _gumbel_noise(keys + 2 * tl.program_id(0), tokens)
-        best, nominee = _first_largest(score, tokens, VOCAB)
-        tl.store(scores + slot, best)
-        tl.store(nominees + slot, nominee)
+            score += temperature * _gumbel_noise(keys + 2 * row, tokens)
+        best_score, best_token = _first_largest(score, tokens, VOCAB)
+        tl.store(best_scores + slot, best_score)
+        tl.store(best_tokens + slot, best_token)
 
 
 @triton.jit(do_not_specialize=["out"])
-def _elect(
+def _best_of_chunks(
     peaks: tl.tensor,
-    scores: tl.tensor,
-    nominees: tl.tensor,
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    """Chooses a row's token among the best tokens of its chunks."""
     slots, present = row_slots(VOCAB)
-    chunk_peak = tl.load(peaks + slots, present, -INFINITY)
-    peak, standing = tl.max(chunk_peak), is_finite(chunk_peak)
-    score = tl.load(scores + slots, standing, -INFINITY) + (chunk_peak - peak)
-    _, winner = _first_largest(score, tl.load(nominees + slots, standing, 0), VOCAB)
-    tl.store(out + tl.program_id(0), tl.where(is_finite(peak), winner, _NO_TOKEN))
+    chunk_peaks = tl.load(peaks + slots, present, other=-INFINITY)
+    row_peak = tl.max(chunk_peaks)
+    has_token = is_finite(chunk_peaks)
+    chunk_scores = tl.load(best_scores + slots, has_token, other=-INFINITY)
+    scores = chunk_scores + (chunk_peaks - row_peak)
+    tokens = tl.load(best_tokens + slots, has_token, other=0)
+    _, token = _first_largest(scores, tokens, VOCAB)
+    tl.store(out + tl.program_id(0), tl.where(is_finite(row_peak), token, _NO_TOKEN))
 
 
 @triton.jit
 def _first_largest(
     scores: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tuple:
-    best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, tokens, VOCAB - 1))
+    """Returns the largest score, and the lowest token that has it."""
+    best_score = tl.max(scores)
+    best_token = tl.min(tl.where(scores == best_score, tokens, VOCAB - 1))
+    return best_score, best_token
 
 
 @triton.jit
 def _gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    first, second = tl.load(key).to(tl.uint32), tl.load(key + 1).to(tl.uint32)
-    bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
+    first_key = tl.load(key).to(tl.uint32)
+    second_key = tl.load(key + 1).to(tl.uint32)
+    bits = _murmur_mix(_murmur_mix(tokens.to(tl.uint32) ^ first_key) + second_key)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, _LARGEST_UNIFORM)
-    # The winners have tiny uniforms, which 1 - uniform rounds. The quotient undoes that rounding.
-    rest = 1 - uniform
-    return -tl.log(tl.where(rest == 1, uniform, tl.log(rest) * (uniform / (rest - 1))))
+    # This is `-log1p(-uniform)`. The winners have tiny uniforms, which `1 - uniform`
+    # rounds, and the quotient undoes that rounding.
+    complement = 1 - uniform
+    corrected = tl.log(complement) * (uniform / (complement - 1))
+    exponential = tl.where(complement == 1, uniform, corrected)
+    return -tl.log(exponential)
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
+def _murmur_mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * _FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 13)) * _SECOND_MULTIPLIER
     return bits ^ (bits >> 16)

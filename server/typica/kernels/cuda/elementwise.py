@@ -1,4 +1,4 @@
-"""Functions that several kernels need, in a form that Triton's interpreter runs too."""
+"""Functions that several kernels need, in forms that Triton's interpreter runs too."""
 
 import math
 
@@ -15,5 +15,5 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def soft_capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """`cap * tanh(x / cap)`."""
+    """Returns `cap * tanh(x / cap)`, with the tanh written as an exponential."""
     return cap - 2 * cap / (tl.exp(x * (2 / cap)) + 1)
