@@ -18,17 +18,18 @@ from typica.kernels.devices import choose_device
 from typica.kernels.gpu_host import Driver, GpuHost
 
 SOUND = GpuHost(
-    True,
-    Driver(13, 0, 1, None),
-    "580.1",
-    None,
-    "13.0",
-    "3.7.1",
-    "/bin/gcc",
-    Path("Python.h"),
+    shows_card=True,
+    driver=Driver(cuda_major=13, cuda_minor=0, cards=1, error=None),
+    driver_version="580.1",
+    visible_devices=None,
+    torch_cuda="13.0",
+    triton="3.7.1",
+    compiler="/bin/gcc",
+    python_header=Path("Python.h"),
 )
 
-# A driver that shows a card and runs CUDA 11.4, which is older than any torch that Typica takes.
+# This driver shows a card and runs CUDA 11.4, which is older than any torch that Typica
+# takes.
 OLD_DRIVER = """
 int cuDriverGetVersion(int *version) { *version = 11040; return 0; }
 int cuInit(unsigned flags) { return 0; }
@@ -93,16 +94,8 @@ def test_a_card_is_seen_on_the_bus_without_its_driver(tmp_path, vendor, kind, is
 def old_driver(tmp_path):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
-    command = [
-        "gcc",
-        "-shared",
-        "-fPIC",
-        "-x",
-        "c",
-        "-",
-        "-o",
-        tmp_path / "libcuda.so.1",
-    ]
+    library = tmp_path / "libcuda.so.1"
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
     subprocess.run(command, input=OLD_DRIVER, text=True, check=True)
     return {"LD_LIBRARY_PATH": str(tmp_path)}
 
@@ -127,9 +120,8 @@ def test_cuda_is_refused_with_the_cause_before_any_download(old_driver, tmp_path
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
         }
-        assert CAUSE in last_words(
-            "some/model", "--device=cuda", HF_HUB_OFFLINE="0", **to_hub, **old_driver
-        )
+        environment = {"HF_HUB_OFFLINE": "0", **to_hub, **old_driver}
+        assert CAUSE in last_words("some/model", "--device=cuda", **environment)
         hub.shutdown()
     assert asked == []
 
@@ -139,14 +131,12 @@ def test_auto_says_why_it_leaves_a_card_unused(old_driver, tiny_folder):
     with serve(tiny_folder, "--device=auto", **old_driver) as server:
         assert "the model will run on the CPU" in server.log and CAUSE in server.log
         assert server.metric('typica_fallback{part="device"}') == 1
-    result = subprocess.run(
-        [*TYPICA, "doctor"], env=os.environ | old_driver, capture_output=True, text=True
-    )
+    environment = os.environ | old_driver
+    command = [*TYPICA, "doctor"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 1
-    assert (
-        "for CUDA up to 11.4" in result.stdout
-        and CAUSE in result.stdout.split("Problems:")[1]
-    )
+    assert "for CUDA up to 11.4" in result.stdout
+    assert CAUSE in result.stdout.split("Problems:")[1]
 
 
 @pytest.mark.cuda
@@ -161,9 +151,6 @@ def test_with_no_compiler_cuda_is_refused_and_auto_runs_plain_torch(monkeypatch)
         monkeypatch.delattr(triton.runtime.driver.active, "get_current_target")
         with pytest.raises(TypicaError, match=r"install gcc.*--kernels reference"):
             choose_device("cuda", tuned=True)
-        assert choose_device("cuda", tuned=False) == (
-            torch.device("cuda:0"),
-            None,
-            None,
-        )
+        choice = choose_device("cuda", tuned=False)
+        assert choice == (torch.device("cuda:0"), None, None)
         assert "install gcc" in choose_device("auto", tuned=True).why_no_triton
