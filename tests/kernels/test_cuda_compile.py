@@ -1,7 +1,8 @@
-"""Compiles the Triton kernels for real cards, as real models launch them. It needs no GPU.
+"""Compiles the Triton kernels for real cards, as real models launch them, with no GPU.
 
-The interpreter and the compiler cannot share a process, so the tests run this file as a script. There
-the backend works on tensors without storage, and each launch compiles its kernel and goes no further.
+The interpreter and the compiler cannot share a process, so the tests run this file as a
+script. There the backend works on tensors without storage, and each launch compiles its
+kernel and goes no further.
 """
 
 import json
@@ -22,14 +23,9 @@ from typica.kernels.operands import Attention, Band, Batch, Linear, Norm, Penalt
 
 pytestmark = pytest.mark.cuda
 
-SHARED_KB = {
-    80: 163,
-    86: 99,
-    89: 99,
-    90: 227,
-    120: 99,
-}  # what a program may have, by compute capability
-SPILLED_BYTES = 64  # a thread's
+# This is the shared memory that a program may have, by compute capability.
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+SPILLED_BYTES = 64  # for each thread
 
 
 @dataclass(frozen=True)
@@ -77,11 +73,12 @@ MODELS = {
     "SmolLM2-135M": Model(576, 1536, 49152, Attention(9, 3, 64, 1.0)),
     "GPT-2": GPT_2,
 }
-SAMPLED = [
-    "Llama-3.1-8B",
-    "Gemma-3-4B",
-    "GPT-2",
-]  # the usual vocabulary, the largest, and an odd one
+# These have the usual vocabulary, the largest, and one of an odd size.
+SAMPLED = ["Llama-3.1-8B", "Gemma-3-4B", "GPT-2"]
+
+# Each step gives its tokens, its sequences and the width of its block tables.
+WARM_UP_STEPS = [(40, 2, 3), (2, 2, 300)]
+LATER_STEPS = [(1, 1, 1), (64, 64, 4096), (7, 7, 33), (2048, 1, 64), (99, 17, 500)]
 
 
 def empty(*shape, dtype=torch.float32):
@@ -89,75 +86,78 @@ def empty(*shape, dtype=torch.float32):
 
 
 def unaligned(*shape, dtype=torch.float32):
-    """Small operands are cut from larger buffers, at offsets that change with the batch."""
-    return empty(shape[0] + math.prod(shape), dtype=dtype)[shape[0] :].view(shape)
+    """Returns a small operand as serving does: cut from a buffer at any offset."""
+    offset = shape[0]
+    buffer = empty(offset + math.prod(shape), dtype=dtype)
+    return buffer[offset:].view(shape)
+
+
+def integers(*shape):
+    return unaligned(*shape, dtype=torch.int32)
 
 
 def run_model(kernels, model, tokens, sequences, table_width):
-    attention, size = model.attention, model.attention.head_size
+    attention = model.attention
+    head_size = attention.head_size
     if not model.classic:
-        attention = replace(attention, rope_table=empty(8192, size))
+        attention = replace(attention, rope_table=empty(8192, head_size))
     if model.head_norms:
-        attention = replace(
-            attention,
-            query_norm=Norm(empty(size), 1e-6),
-            key_norm=Norm(empty(size), 1e-6),
-        )
-    shapes = [
-        (tokens,),
-        (tokens,),
-        (tokens,),
-        (sequences + 1,),
-        (sequences, table_width),
-        (tokens,),
-    ]
-    batch = Batch(*(unaligned(*shape, dtype=torch.int32) for shape in shapes))
+        head_norm = Norm(empty(head_size), 1e-6)
+        attention = replace(attention, query_norm=head_norm, key_norm=head_norm)
+    batch = Batch(
+        token_ids=integers(tokens),
+        positions=integers(tokens),
+        slot_mapping=integers(tokens),
+        query_starts=integers(sequences + 1),
+        block_tables=integers(sequences, table_width),
+        rope_rows=integers(tokens),
+    )
     table = empty(model.vocab, model.width, dtype=model.dtype)
     norm = Norm(empty(model.width), 1e-5, empty(model.width) if model.classic else None)
-    up = empty(
-        model.inner_width * (1 if model.classic else 2), model.width, dtype=model.dtype
-    )
-    qkv = empty(
-        tokens, (attention.heads + 2 * attention.kv_heads) * size, dtype=model.dtype
-    )
+    up_outputs = model.inner_width if model.classic else 2 * model.inner_width
+    up = empty(up_outputs, model.width, dtype=model.dtype)
+    qkv_width = (attention.heads + 2 * attention.kv_heads) * head_size
+    qkv = empty(tokens, qkv_width, dtype=model.dtype)
+    logits = empty(sequences, model.vocab)
 
     residual = kernels.embed(table, batch.token_ids)
     x = kernels.norm(residual, norm, kernels.norm(residual, norm))
     kernels.attend(qkv, attention, kernels.new_caches([attention], 4096)[0], batch)
     kernels.linear(x, Linear(up, None, model.activation, gated=not model.classic))
-    kernels.logits(
-        x[:sequences], Linear(table), model.soft_cap, empty(sequences, model.vocab)
-    )
+    kernels.logits(x[:sequences], Linear(table), model.soft_cap, logits)
 
 
 def run_sampler(kernels, vocab, rows):
-    logits, each = empty(rows, vocab), unaligned(rows)
+    logits = empty(rows, vocab)
+    each = unaligned(rows)
     stats = kernels.row_stats(logits)
     kernels.row_stats(logits, counts=True)
-    places = [unaligned(rows, dtype=torch.int32)] * 2
-    kernels.penalise(
-        logits, Penalties(*places, *[each] * 4, empty(4, vocab), empty(4, vocab))
+    penalties = Penalties(
+        rows=integers(rows),
+        slots=integers(rows),
+        since=each,
+        repetition=each,
+        frequency=each,
+        presence=each,
+        last_seen=empty(4, vocab),
+        counts=empty(4, vocab),
     )
-    kernels.keep_allowed(
-        logits, unaligned(rows, math.ceil(vocab / 32), dtype=torch.int32)
-    )
+    kernels.penalise(logits, penalties)
+    kernels.keep_allowed(logits, integers(rows, math.ceil(vocab / 32)))
     kernels.keep_between(logits, each, each)
     kernels.keep_band(logits, Band(stats.peak, each))
     kernels.keep_band(logits, Band(stats.peak, each, stats.log_total))
-    special = empty(vocab, dtype=torch.uint8)
-    kernels.keep_band(
-        logits, Band(stats.mean, each, stats.log_total, each, special, each, each)
-    )
-    kernels.draw(
-        logits,
-        unaligned(rows, 2, dtype=torch.int32),
-        each,
-        unaligned(rows, dtype=torch.int32),
-    )
+    unscaled = empty(vocab, dtype=torch.uint8)
+    typical = Band(stats.mean, each, stats.log_total, each, unscaled, each, each)
+    kernels.keep_band(logits, typical)
+    kernels.draw(logits, integers(rows, 2), each, integers(rows))
 
 
 def compile_everything(capability):
-    """A record of each compiled kernel. A late one was first needed after a prefill and a decode."""
+    """Returns a record of each compiled kernel.
+
+    A kernel is *late* if the warm-up, a prefill and a decode, did not need it.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -177,22 +177,15 @@ def compile_everything(capability):
         binary = kernel.run(*args, grid=grid, warmup=True, **options)
         compiled.setdefault(binary, {"model": name, "late": late})
 
-    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(
-        compile_only, kernel, grid
-    )
+    def launcher(kernel, grid):
+        return partial(compile_only, kernel, grid)
+
+    triton.JITFunction.__getitem__ = launcher
     for name, model in MODELS.items():
         kernels = CudaKernels(torch.device("meta"), model.dtype, max_sequences=256)
-        steps = [
-            (40, 2, 3),
-            (2, 2, 300),
-            (1, 1, 1),
-            (64, 64, 4096),
-            (7, 7, 33),
-            (2048, 1, 64),
-            (99, 17, 500),
-        ]
-        for index, (tokens, sequences, table_width) in enumerate(steps):
-            late = index >= 2
+        for step in WARM_UP_STEPS + LATER_STEPS:
+            late = step in LATER_STEPS
+            tokens, sequences, table_width = step
             run_model(kernels, model, tokens, sequences, table_width)
             if name in SAMPLED:
                 run_sampler(kernels, model.vocab, sequences)
@@ -202,16 +195,13 @@ def compile_everything(capability):
 def resources(binary):
     import triton
 
-    cubin = next(
-        path for name, path in binary.metadata_group.items() if name.endswith(".cubin")
-    )
-    usage = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
-    )
+    files = binary.metadata_group
+    cubin = next(path for name, path in files.items() if name.endswith(".cubin"))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    usage = subprocess.check_output(command, text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    buffers = re.findall(
-        r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16", binary.asm["ttgir"]
-    )
+    buffer_pattern = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16"
+    buffers = re.findall(buffer_pattern, binary.asm["ttgir"])
     return {
         "kernel": binary.name,
         "shared": binary.metadata.shared,
@@ -240,22 +230,18 @@ def compiled(capability):
 def test_every_kernel_compiles(compiled):
     from typica.kernels import cuda
 
-    sources = "".join(
-        path.read_text() for path in Path(cuda.__file__).parent.glob("*.py")
-    )
+    paths = Path(cuda.__file__).parent.glob("*.py")
+    sources = "".join(path.read_text() for path in paths)
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.MULTILINE))
     assert {record["kernel"] for record in compiled} == launched
 
 
 def test_shared_memory_fits_the_card(compiled, capability):
-    assert [
-        record for record in compiled if record["shared"] > SHARED_KB[capability] * 1024
-    ] == []
+    limit = SHARED_KB[capability] * 1024
+    assert [record for record in compiled if record["shared"] > limit] == []
 
 
-def test_attention_loads_one_tile_of_keys_and_values_while_it_works_on_another(
-    compiled,
-):
+def test_attention_loads_the_next_keys_and_values_while_it_works(compiled):
     llama = [
         record
         for record in compiled
