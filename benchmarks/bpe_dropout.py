@@ -30,7 +30,10 @@ def library_dropout(tokenizer: Tokenizer) -> Encoder:
 
 
 def subword_nmt(tokenizer: Tokenizer, texts: list[str]) -> Encoder:
-    """subword-nmt with the same merges. It is handed the same words too, split before its clock starts."""
+    """subword-nmt with the same merges.
+
+    It is handed the same words too, split before its clock starts.
+    """
     merges = json.loads(tokenizer.to_str())["model"]["merges"]
     bpe = BPE(io.StringIO("#version: 0.1\n" + "\n".join(map(" ".join, merges))))
     words = {

@@ -1,4 +1,6 @@
-"""Typica and its peers behind one call: seconds to continue some prompts, all sent at once."""
+"""Typica and its peers behind one call: seconds to continue some prompts, all sent at
+once.
+"""
 
 import json
 import os
@@ -43,7 +45,10 @@ def typica(model, *options):
 
 @contextmanager
 def vllm(model, python):
-    """It has no typical sampling, so it samples plainly. It is paused between turns, in case it polls."""
+    """It has no typical sampling, so it samples plainly.
+
+    It is paused between turns, in case it polls.
+    """
     command = [
         python,
         "-m",

@@ -1,4 +1,5 @@
-"""What BPE-dropout in the prompt does to the likelihood of the text that really follows.
+"""What BPE-dropout in the prompt does to the likelihood of the text that really
+follows.
 
 python benchmarks/dropout_likelihood.py FILE...
 """
@@ -65,7 +66,8 @@ def main() -> None:
     ]
 
     print(
-        f"{len(cases)} passages\np    prompt tokens  nats per token  change (standard error)  perplexity"
+        f"{len(cases)} passages\n"
+        "p    prompt tokens  nats per token  change (standard error)  perplexity"
     )
     nats = {}
     for p in PROBABILITIES:

@@ -1,4 +1,6 @@
-"""The least time that a workload can take on this machine, from its memory bandwidth and arithmetic."""
+"""The least time that a workload can take on this machine, from its memory bandwidth
+and arithmetic.
+"""
 
 import time
 from dataclasses import dataclass
@@ -47,10 +49,14 @@ class Machine:
         )
 
     def __str__(self):
-        return f"{self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s at best"
+        bandwidth = self.bytes_per_second / 1e9
+        return f"{bandwidth:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s at best"
 
     def floor(self, config, streams, prompt, new_tokens, sizes=(2, 2)):
-        """In seconds, for a Llama-shaped model. Each pass is bound by its reading or by its arithmetic."""
+        """In seconds, for a Llama-shaped model.
+
+        Each pass is bound by its reading or by its arithmetic.
+        """
         prefill = (
             2 * layer_weights(config) * prompt
             + attention_flops(config, prompt / 2) * prompt

@@ -1,4 +1,5 @@
-"""Times the sampler, the host's share of a step, and Llama-3.1-8B's shape through the server, on a GPU.
+"""Times the sampler, the host's share of a step, and Llama-3.1-8B's shape through the
+server, on a GPU.
 
 The weights are random, so it downloads nothing.
 """
@@ -28,12 +29,15 @@ WORKLOADS = [
     (64, 1000, 0.7),
 ]  # streams, context, and the share of the floor to reach
 NEW_TOKENS = 256
-# Random weights give nearly level logits. This temperature brings their entropy down to a real model's.
+# Random weights give nearly level logits. This temperature brings their entropy down to
+# a real model's.
 SHARP = {"temperature": 0.25}
 
 
 def device_seconds(sample, buffer, batches):
-    """As in a step: the launches queue behind other work, and the logits have just been written."""
+    """As in a step: the launches queue behind other work, and the logits have just been
+    written.
+    """
     matrix = torch.randn(8192, 8192, device=buffer.device, dtype=torch.bfloat16)
     times = []
     for batch in batches:
@@ -93,7 +97,9 @@ def random_prompts(count, length):
 
 
 def decode_rates(server, prompts, samplings):
-    """Each one's best of two turns, after a turn that puts the prompts in the prefix cache."""
+    """Each one's best of two turns, after a turn that puts the prompts in the prefix
+    cache.
+    """
 
     def rate(sampling):
         fields = {"max_tokens": NEW_TOKENS, "ignore_eos": True, **sampling}
@@ -134,7 +140,10 @@ def time_serving(server, config, machine):
 
 
 def compare_seeded_texts(server, count=16, length=32):
-    """Each prompt alone, alone again, and then with the others. They are too short to be cached."""
+    """Each prompt alone, alone again, and then with the others.
+
+    They are too short to be cached.
+    """
 
     def replies(prompts, sampling):
         body = {
@@ -155,7 +164,8 @@ def compare_seeded_texts(server, count=16, length=32):
             for one, other in zip(ours, theirs, strict=True)
         ]
         changed = sum(places < length for places in agreeing)
-        return f"{changed} of {count} texts; {changed / (sum(agreeing) + changed):.1%} a token"
+        rate = changed / (sum(agreeing) + changed)
+        return f"{changed} of {count} texts; {rate:.1%} a token"
 
     prompts = random_prompts(count, 24)
     print_head("seeded texts that change", "when sent again", "in a batch")

@@ -1,6 +1,8 @@
-"""The host's share of a GPU's step: scheduling, staging, sampling rules, text, and the message to HTTP.
+"""The host's share of a GPU's step: scheduling, staging, sampling rules, text, and the
+message to HTTP.
 
-It needs no card: the kernels here launch nothing. `benchmarks.gpu` times the same on one, launches included.
+It needs no card: the kernels here launch nothing. `benchmarks.gpu` times the same on
+one, launches included.
 """
 
 import gc
@@ -88,7 +90,9 @@ def idle_engine():
 
 
 def host_seconds(engine, streams, context, sampling, stop, before_step=lambda: None):
-    """A steady step of that many streams, and a step in which the last of them joins."""
+    """A steady step of that many streams, and a step in which the last of them
+    joins.
+    """
     ids = itertools.count()
 
     def new_request(length):

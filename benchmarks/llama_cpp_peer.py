@@ -1,4 +1,7 @@
-"""Runs in llama-cpp-python's environment. For each line of work on standard input, prints its seconds."""
+"""Runs in llama-cpp-python's environment.
+
+For each line of work on standard input, prints its seconds.
+"""
 
 import itertools
 import json
@@ -45,7 +48,8 @@ def write_gguf(model, precision, path):
         [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
     )
 
-    # llama.cpp turns dimension 2i with 2i + 1, where transformers turns i with i + half.
+    # llama.cpp turns dimension 2i with 2i + 1, where transformers turns i with i +
+    # half.
     head_size = config["hidden_size"] // config["num_attention_heads"]
     neighbours = np.arange(head_size).reshape(2, -1).T.ravel()
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

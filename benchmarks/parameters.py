@@ -70,7 +70,8 @@ def print_table(client, texts, count):
 
     print(f"\n{client.model()}, {len(passages)} passages\n")
     print(
-        f"| text | mean deviation | REP | tail | perplexity | REP less that of {PLAIN} |"
+        "| text | mean deviation | REP | tail | perplexity | "
+        f"REP less that of {PLAIN} |"
     )
     print("|---|---|---|---|---|---|")
     for name, resampled in means.items():
@@ -97,7 +98,8 @@ def band_figure(client):
     centred = 'text-anchor="middle"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 56}" width="{WIDTH}"'
+            '<svg xmlns="http://www.w3.org/2000/svg"'
+            f' viewBox="0 0 {WIDTH} {bottom + 56}" width="{WIDTH}"'
             f' font-family="system-ui, sans-serif" font-size="14" fill="{INK}">',
             label(
                 10,
@@ -109,7 +111,8 @@ def band_figure(client):
             f'<rect x="{WIDTH - 65}" y="10" width="14" height="14" opacity="0.5"/>',
             label(WIDTH - 45, 22, "cut"),
             *rows,
-            f'<path d="M{x_of(0)} {TOP}V{bottom}" stroke="{INK}" stroke-dasharray="4"/>',
+            f'<path d="M{x_of(0)} {TOP}V{bottom}" stroke="{INK}"'
+            ' stroke-dasharray="4"/>',
             *(
                 label(x_of(d), bottom + 20, f"{d:+}" if d else 0, centred)
                 for d in range(LEAST, MOST + 1, 2)

@@ -1,4 +1,6 @@
-"""Times Typica over HTTP beside its peers, taking turns in one run, and prints the ratios."""
+"""Times Typica over HTTP beside its peers, taking turns in one run, and prints the
+ratios.
+"""
 
 import argparse
 import statistics
@@ -96,7 +98,8 @@ def main():
         running = start_contenders(stack, arguments.peers)
         if missing := set(PEERS) - {name for _, name in running}:
             print(
-                f"Without {' and '.join(sorted(missing))}: `make bench-peers` installs them.",
+                f"Without {' and '.join(sorted(missing))}: "
+                "`make bench-peers` installs them.",
                 file=sys.stderr,
             )
         for seconds in running.values():  # a peer's first requests are slow

@@ -17,7 +17,9 @@ def add_texts_option(parser):
 
 
 class Prose:
-    """Passages of the English files in a folder, or with none, of Python's own help pages."""
+    """Passages of the English files in a folder, or with none, of Python's own help
+    pages.
+    """
 
     def __init__(self, model, folder=None):
         files = sorted(Path(folder).glob("en_*.txt")) if folder else []
@@ -37,6 +39,7 @@ class Prose:
     def texts(self, count, length):
         """Each starts with a number of its own, since two passages may start alike."""
         return [
-            f"{self._random.randrange(1000):03d} {self.tokenizer.decode(self.ids(length - 3))}"
+            f"{self._random.randrange(1000):03d} "
+            f"{self.tokenizer.decode(self.ids(length - 3))}"
             for _ in range(count)
         ]

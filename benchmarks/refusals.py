@@ -1,4 +1,5 @@
-"""Sends bodies just under the size limit that must be refused, and measures what each costs the server.
+"""Sends bodies just under the size limit that must be refused, and measures what each
+costs the server.
 
 python -m benchmarks.refusals [MODEL]
 """
@@ -38,7 +39,10 @@ def _said(content, times=1):
 
 
 def cases(control):
-    """By name, the path and a function that makes the body. `control` is one of the special tokens."""
+    """By name, the path and a function that makes the body.
+
+    `control` is one of the special tokens.
+    """
     prose = "All work and no play. "
     return {
         "text": (COMPLETIONS, lambda: {"prompt": _filled(prose)}),
@@ -118,7 +122,8 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", *options):
         for name, (path, body) in cases(control).items():
             found = cost(server.process.pid, server.port, path, body())
             print(
-                f"{name:30}{found.status} {found.seconds:5.2f} s {found.megabytes:5.0f} MB, "
+                f"{name:30}{found.status} {found.seconds:5.2f} s "
+                f"{found.megabytes:5.0f} MB, "
                 f"/health {found.health_seconds:5.2f} s  {found.message[:60]}",
                 flush=True,
             )

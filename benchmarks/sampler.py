@@ -1,4 +1,6 @@
-"""Times the sampler alone, on a real model's logits, beside transformers' typical filter and draw."""
+"""Times the sampler alone, on a real model's logits, beside transformers' typical
+filter and draw.
+"""
 
 import argparse
 import statistics
@@ -44,7 +46,9 @@ def median_seconds(sample, buffer, batches):
 
 
 def typical_sampling(buffer, *, tuned=True):
-    """All of a step's sampling, with σ, λ and δ on: staging, statistics, the band and the draw."""
+    """All of a step's sampling, with σ, λ and δ on: staging, statistics, the band and
+    the draw.
+    """
     kernels = choose_kernels(
         buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1
     )

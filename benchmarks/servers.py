@@ -1,4 +1,6 @@
-"""Starts a server, and times streams from it with a client that takes little of the processor."""
+"""Starts a server, and times streams from it with a client that takes little of the
+processor.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,5 @@
-"""A bounded soak on loopback: mixed requests against a small cache, some invalid and some abandoned.
+"""A bounded soak on loopback: mixed requests against a small cache, some invalid and
+some abandoned.
 
 python -m benchmarks.soak [--model MODEL] [--requests 10000] [--concurrency 256]
 """
@@ -99,7 +100,9 @@ class Report:
 
 
 def _request(rng):
-    """Prompts open in one of a few ways, so that the prefix cache is both hit and evicted."""
+    """Prompts open in one of a few ways, so that the prefix cache is both hit and
+    evicted.
+    """
     opening = random.Random(rng.randrange(8)).choices(WORDS, k=12)
     text = " ".join(opening + rng.choices(WORDS, k=rng.randrange(12)))
     body = {
@@ -122,7 +125,10 @@ async def _exchange(port, rng):
     if is_abandoned:
         body |= {"max_tokens": 200, "ignore_eos": True}
     data = json.dumps(body | rng.choice(MISTAKES) if is_invalid else body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}"
+    head = (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        f"Content-Length: {len(data)}"
+    )
     message = f"{head}\r\n\r\n".encode() + data
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     with closing(writer):
@@ -182,7 +188,9 @@ def soak(pid, port, requests, concurrency):
 
 
 def _save_quick_model(folder):
-    """A real tokenizer and template on two small random layers, so that the time goes to serving."""
+    """A real tokenizer and template on two small random layers, so that the time goes
+    to serving.
+    """
     tokenizer = load_tokenizer(SMOL)
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     return save_tiny_model(folder, tokenizer=tokenizer, **sizes)

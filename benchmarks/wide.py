@@ -1,4 +1,6 @@
-"""Times each feature through the HTTP API, at a usual size and a large one, to find the worst gap."""
+"""Times each feature through the HTTP API, at a usual size and a large one, to find the
+worst gap.
+"""
 
 import argparse
 import asyncio
@@ -71,7 +73,9 @@ def rate(server, prompts, new_tokens=128, path="/v1/completions", **fields):
 
 
 def cost_beside_greedy(server, next_prompts, fields, rounds=9, new_tokens=32):
-    """By short turns, since a machine's speed drifts by more than what is looked for."""
+    """By short turns, since a machine's speed drifts by more than what is
+    looked for.
+    """
     rate(server, next_prompts(), 2, **fields)
     ratios = [
         rate(server, next_prompts(), new_tokens, **GREEDY)
@@ -214,9 +218,10 @@ async def longest_pause(server, prose):
 def upkeep(prose):
     print_head("measure", "value")
     help_command = [sys.executable, "-m", "typica", "--help"]
+    show_help = partial(subprocess.run, help_command, capture_output=True, check=True)
     print_row(
         "`typica --help`",
-        f"{best_seconds(lambda: subprocess.run(help_command, capture_output=True, check=True)):.2f} s",
+        f"{best_seconds(show_help):.2f} s",
     )
     with servers.typica(MODEL) as server:
         print_row("a start with compiled kernels", f"{server.start_seconds:.1f} s")

@@ -1,4 +1,7 @@
-"""The typical-set rule of docs/sampling.md in float64, one row at a time. Slow on purpose."""
+"""The typical-set rule of docs/sampling.md in float64, one row at a time.
+
+Slow on purpose.
+"""
 
 from collections.abc import Collection
 
@@ -23,7 +26,10 @@ def typical_set(
     delta: float = 0.0,
     special_ids: Collection[int] = (),
 ) -> np.ndarray:
-    """A mask of the tokens that may be drawn. The row has a finite logit, and no NaN or +inf."""
+    """A mask of the tokens that may be drawn.
+
+    The row has a finite logit, and no NaN or +inf.
+    """
     probs, deviation = deviations(logits)
     alive = np.isfinite(deviation)
     if tau >= 1:

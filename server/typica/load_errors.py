@@ -1,4 +1,4 @@
-"""Turns each way in which a checkpoint fails to load into a line that says what to do."""
+"""Turns each failure to load a checkpoint into one line that says what to do."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _UNKNOWN_ARCHITECTURE = re.compile(
 
 
 def find_file(model: str, name: str) -> str | None:
-    """Returns the path of a model's file, if it has one. A file on the hub is fetched."""
+    """Returns the path of a model's file, if it has one. It may download the file."""
     return cached_file(
         model,
         name,

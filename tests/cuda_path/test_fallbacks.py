@@ -1,4 +1,6 @@
-"""What does not work on a card gives way to plain torch, and the engine's results stay right."""
+"""What does not work on a card gives way to plain torch, and the engine's results stay
+right.
+"""
 
 from contextlib import nullcontext
 

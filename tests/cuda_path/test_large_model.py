@@ -1,4 +1,7 @@
-"""Llama-3.1-8B's shape on a simulated card of 24 GB. Its tensors have shapes and no values."""
+"""Llama-3.1-8B's shape on a simulated card of 24 GB.
+
+Its tensors have shapes and no values.
+"""
 
 import random
 import re
@@ -77,7 +80,9 @@ CLIENTS = [
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
-    """The engine and its device, and the kernels that had been compiled when the check ended."""
+    """The engine and its device, and the kernels that had been compiled when the check
+    ended.
+    """
     folder = tmp_path_factory.mktemp("llama")
     LLAMA_8B.save_pretrained(folder)
     context = int(re.search(r"TYPICA_MAX_MODEL_LEN-(\d+)", COMPOSE.read_text())[1])
@@ -97,7 +102,8 @@ def started(tmp_path_factory):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setattr(kernel_choice, "check_kernels", check_and_note)
-        # With no values there is nothing to compare, but each kernel must still be launched.
+        # With no values there is nothing to compare, but each kernel must still be
+        # launched.
         patch.setattr(
             Comparison, "_compare", lambda self, run, *_, **__: run(self._tuned)
         )

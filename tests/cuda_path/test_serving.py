@@ -1,4 +1,6 @@
-"""The real command on `--device cuda`: on the card if there is one, and otherwise on the simulated device."""
+"""The real command on `--device cuda`: on the card if there is one, and otherwise on
+the simulated device.
+"""
 
 import pytest
 from openai import OpenAI

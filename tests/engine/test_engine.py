@@ -1,4 +1,6 @@
-"""However the engine batches, replays or overlaps, a request gets what it would get alone."""
+"""However the engine batches, replays or overlaps, a request gets what it would get
+alone.
+"""
 
 import random
 import threading

@@ -1,4 +1,6 @@
-"""Bans, stops and grammars in any mix, through the real engine, on a few tokens that overlap."""
+"""Bans, stops and grammars in any mix, through the real engine, on a few tokens that
+overlap.
+"""
 
 import itertools
 import random

@@ -19,7 +19,9 @@ from typica.model.capacity import Capacity
 
 
 class CheckedScheduler(Scheduler):
-    """Notes whether each preemption was followed by the start or the growth that it was for."""
+    """Notes whether each preemption was followed by the start or the growth that it was
+    for.
+    """
 
     unexplained = 0
 

@@ -17,7 +17,9 @@ MODEL = random_model(tiny_config("llama"))
 
 
 class PaddingKernels(CpuKernels):
-    """Pads its replayed steps to a few sizes, and captures them at start-up, as a GPU does."""
+    """Pads its replayed steps to a few sizes, and captures them at start-up, as a GPU
+    does.
+    """
 
     replays = "graphs"
 
@@ -73,7 +75,9 @@ KINDS = [
 
 
 def mixed_requests(count, seed, longest_reply=45):
-    """Every kind of request, on prompts that share their starts and end near the edges of blocks."""
+    """Every kind of request, on prompts that share their starts and end near the edges
+    of blocks.
+    """
     chance = random.Random(seed)
     story = [chance.randrange(256) for _ in range(100)]
     requests = []

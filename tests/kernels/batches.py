@@ -13,7 +13,6 @@ def one_sequence(positions, table, device):
 
     slots = [table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in positions]
     return Batch(
-        token_ids=integers([0] * len(positions)),
         positions=integers(positions),
         slot_mapping=integers(slots),
         query_starts=integers([0, len(positions)]),

@@ -35,7 +35,8 @@ def test_the_compact_form_takes_three_quarters_and_loses_nothing():
         packed.format == Format.COMPACT and packed.weight.nbytes == 0.75 * weight.nbytes
     )
     assert len(packed.remainders.amounts) > 10
-    # A remainder is summed in float32, so it is right to 2**-39 of the output's largest weight.
+    # A remainder is summed in float32, so it is right to 2**-39 of the output's largest
+    # weight.
     assert (
         (restored - weight).abs() <= weight.abs().amax(1, keepdim=True).float() * 2**-39
     ).all()

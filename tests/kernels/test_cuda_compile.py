@@ -105,7 +105,6 @@ def run_model(kernels, model, tokens, sequences, table_width):
         head_norm = Norm(empty(head_size), 1e-6)
         attention = replace(attention, query_norm=head_norm, key_norm=head_norm)
     batch = Batch(
-        token_ids=integers(tokens),
         positions=integers(tokens),
         slot_mapping=integers(tokens),
         query_starts=integers(sequences + 1),
@@ -120,9 +119,9 @@ def run_model(kernels, model, tokens, sequences, table_width):
     qkv = empty(tokens, qkv_width, dtype=model.dtype)
     logits = empty(sequences, model.vocab)
 
-    residual = kernels.embed(table, batch.token_ids)
+    residual = kernels.embed(table, batch.positions)
     x = kernels.norm(residual, norm, kernels.norm(residual, norm))
-    kernels.attend(qkv, attention, kernels.new_caches([attention], 4096)[0], batch)
+    kernels.attend(qkv, attention, kernels.new_caches([[attention]], 4096)[0][0], batch)
     kernels.linear(x, Linear(up, None, model.activation, gated=not model.classic))
     kernels.logits(x[:sequences], Linear(table), model.soft_cap, logits)
 

@@ -10,7 +10,7 @@ from tests.kernels.batches import one_sequence
 from typica.kernels.comparison import Comparison
 from typica.kernels.noise import gumbel_noise
 from typica.kernels.operands import BLOCK_SIZE, Attention, Band, KVCache
-from typica.kernels.reference import Kernels
+from typica.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.cuda
 
@@ -45,7 +45,9 @@ def banded(kernels, logits, band):
 
 
 def test_statistics_of_awkward_rows(cuda, awkward_rows):
-    expected = Kernels(cuda.device, cuda.dtype).row_stats(awkward_rows, counts=True)
+    expected = ReferenceKernels(cuda.device, cuda.dtype).row_stats(
+        awkward_rows, counts=True
+    )
     actual = cuda.row_stats(awkward_rows, counts=True)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 

@@ -114,7 +114,8 @@ def test_the_start_up_check_names_each_primitive_that_does_nothing_or_raises(pri
     kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
     setattr(kernels, primitive, fail)
     assert check_kernels(kernels, small_workload(kernels)) == {
-        primitive: f"The reference kernel for `{primitive}` does not compile or run (no ptxas)."
+        primitive: f"The reference kernel for `{primitive}` "
+        "does not compile or run (no ptxas)."
     }
     setattr(kernels, primitive, lambda *_, **__: None)
     assert list(check_kernels(kernels, small_workload(kernels))) == [primitive]

@@ -1,4 +1,7 @@
-"""The same cases for every form of the sampling primitives. tests/sampling holds them to the oracle."""
+"""The same cases for every form of the sampling primitives.
+
+tests/sampling holds them to the oracle.
+"""
 
 import math
 

@@ -28,7 +28,7 @@ def test_blocks_before_the_window_may_be_a_padding_block(
     length = context + new_tokens
     blocks = math.ceil(length / BLOCK_SIZE)
     table = list(range(1, blocks + 1))
-    (cache,) = tuned.new_caches([attention], blocks + 1)
+    [[cache]] = tuned.new_caches([[attention]], blocks + 1)
     cache.keys[PADDING_BLOCK] = math.nan
     cache.values[PADDING_BLOCK] = torch.finfo(tuned.dtype).max
     qkv = torch.randn(length, 4 * 16).to(tuned.device, tuned.dtype)

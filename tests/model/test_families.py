@@ -83,7 +83,10 @@ def test_other_families_run_in_their_own_modules(name, family):
 def test_long_rope_gives_each_sequence_what_it_gets_alone_in_transformers(
     kernels, overlap
 ):
-    """The limit is 40. The prompts share their first block, and the second reply crosses the limit."""
+    """The limit is 40.
+
+    The prompts share their first block, and the second reply crosses the limit.
+    """
     model = random_model(tiny_config("phi3", original_max_position_embeddings=40))
     engine = new_engine(decoder_of(model, kernels), overlap=overlap)
     requests = [

@@ -1,4 +1,6 @@
-"""Checkpoints that transformers loads without complaint, and that would give wrong text."""
+"""Checkpoints that transformers loads without complaint, and that would give wrong
+text.
+"""
 
 import json
 import math
@@ -230,7 +232,10 @@ def test_the_operator_sees_the_warnings_that_typica_does_not_act_on(tmp_path):
         tmp_path,
         rope_parameters={"rope_type": "default", "rope_theta": 1e4, "factor": 4.0},
     )
-    script = "import sys; from tests.model.test_weights import load; configure_logging(); load(sys.argv[1])"
+    script = (
+        "import sys; from tests.model.test_weights import load; "
+        "configure_logging(); load(sys.argv[1])"
+    )
     command = [
         sys.executable,
         "-c",

@@ -28,7 +28,10 @@ def state(
 
 
 def sample(kernels, logits, states, special=(), newline=None):
-    """The logits that each row was drawn from, and the tokens. By default the last token is the newline."""
+    """The logits that each row was drawn from, and the tokens.
+
+    By default the last token is the newline.
+    """
     logits = torch.tensor(np.array(logits), dtype=torch.float32, device=kernels.device)
     rows, vocab_size = logits.shape
     special_ids = SpecialIds(

@@ -53,7 +53,9 @@ def random_setting(random):
 
 
 def assert_is_typical_set(actual, logits, setting, special):
-    """Rounding moves the edge: by a little mass, and by float32's step in the logits, as a shift in δ."""
+    """Rounding moves the edge: by a little mass, and by float32's step in the logits,
+    as a shift in δ.
+    """
     tau, sigma, lambda_, delta = setting
     step = 2 * float(np.spacing(np.abs(logits[np.isfinite(logits)]).max()))
     taus = [tau] if tau == 1 else [tau - MASS_TOLERANCE, tau + MASS_TOLERANCE]

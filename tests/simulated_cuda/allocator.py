@@ -1,4 +1,6 @@
-"""The policy of torch's caching allocator, which decides how much of a card's memory counts as used."""
+"""The policy of torch's caching allocator, which decides how much of a card's memory
+counts as used.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +13,10 @@ _GRAIN = 512
 
 @dataclass(eq=False)
 class Segment:
-    """What one cudaMalloc returned. It can be given back only when all of it is free."""
+    """What one cudaMalloc returned.
+
+    It can be given back only when all of it is free.
+    """
 
     size: int
     arena: (
@@ -20,7 +25,9 @@ class Segment:
     holes: dict = field(default_factory=dict)  # sizes by offset
 
     def fill(self, offset, size, least_remainder):
-        """Takes `size` from the start of a hole, or the whole hole if too little would be left."""
+        """Takes `size` from the start of a hole, or the whole hole if too little would
+        be left.
+        """
         remainder = self.holes.pop(offset) - size
         if remainder < least_remainder:
             return size + remainder

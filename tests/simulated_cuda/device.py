@@ -51,7 +51,10 @@ class Recording:
 
 
 class Device:
-    """With `values` it computes, on the CPU and in Triton's interpreter. Without, it has only shapes."""
+    """With `values` it computes, on the CPU and in Triton's interpreter.
+
+    Without, it has only shapes.
+    """
 
     def __init__(self, card, values):
         self.card = card
@@ -63,9 +66,11 @@ class Device:
         self.faults = []
         self.counts = Counter()
         self.compiled = set()
-        self.broken_kernels = {}  # for planting faults: what runs in place of a Triton kernel, by name
+        # For planting faults: what runs in place of a Triton kernel, by name.
+        self.broken_kernels = {}
         self._workspaces = {}
-        self._downloads = []  # that have not arrived: each one's place in the queue, and its arrival
+        # For each download that has not arrived: its place in the queue, and its arrival.
+        self._downloads = []
         self._queued = self._awaited = 0
         self._waits_in_step = 0
 
@@ -97,7 +102,10 @@ class Device:
         )
 
     def launch(self, work, allocations):
-        """Runs `work`, or records it in a capture. It is None when there is nothing to compute."""
+        """Runs `work`, or records it in a capture.
+
+        It is None when there is nothing to compute.
+        """
         if self.recording:
             self.recording.work += [work] if work else []
             for allocation in allocations:

@@ -1,4 +1,6 @@
-"""Makes Triton's interpreter check every memory access against the argument that its pointer came from."""
+"""Makes Triton's interpreter check every memory access against the argument that its
+pointer came from.
+"""
 
 import numpy as np
 import torch
@@ -8,7 +10,10 @@ Builder = interpreter.InterpreterBuilder
 
 
 def install():
-    """For the rest of the process. TRITON_INTERPRET must have been set before Triton was imported."""
+    """For the rest of the process.
+
+    TRITON_INTERPRET must have been set before Triton was imported.
+    """
     _tag_arguments()
     for name in ("create_addptr", "create_broadcast", "create_expand_dims"):
         _pass_tag_on(name, operand=0)
@@ -68,7 +73,8 @@ def _check_access(name, pointers, mask):
             first = int(used.min()) - bounds.start
             last = int(used.max()) - bounds.start
             raise IndexError(
-                f"out of bounds: bytes {first} to {last} of an argument of {len(bounds)}"
+                f"out of bounds: bytes {first} to {last} "
+                f"of an argument of {len(bounds)}"
             )
         return access(builder, *operands)
 
@@ -76,7 +82,9 @@ def _check_access(name, pointers, mask):
 
 
 def _patch_the_language_once_a_launch():
-    """The interpreter does it anew at each call of a helper, which would take most of the tests' time."""
+    """The interpreter does it anew at each call of a helper, which would take most of
+    the tests' time.
+    """
     patch = interpreter._patch_lang
     launch = interpreter.GridExecutor.__call__
     patched = set()

@@ -1,4 +1,6 @@
-"""Gives the simulated device to the engine of a real `typica` command, and reads back what it saw."""
+"""Gives the simulated device to the engine of a real `typica` command, and reads back
+what it saw.
+"""
 
 import json
 import os
@@ -13,7 +15,10 @@ _for_life = ExitStack()
 
 
 def environment(report, card="RTX_4090", idle_kernels=()):
-    """The device writes to `report` after each step. `idle_kernels` are planted faults: they do nothing."""
+    """The device writes to `report` after each step.
+
+    `idle_kernels` are planted faults: they do nothing.
+    """
     settings = {"report": str(report), "card": card, "idle_kernels": list(idle_kernels)}
     return {
         _VARIABLE: json.dumps(settings),

@@ -39,7 +39,8 @@ def simulated_cuda(card=RTX_4090, *, values=True):
         patch.setenv(
             "HF_DEACTIVATE_ASYNC_LOAD", "1"
         )  # transformers would load on other threads
-        # `Module.to` must replace its parameters, and `torch.tensor` must copy where the dispatcher sees it.
+        # `Module.to` must replace its parameters, and `torch.tensor` must copy where
+        # the dispatcher sees it.
         patch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
         torch._C._set_only_lift_cpu_tensors(True)
         try:
@@ -50,7 +51,10 @@ def simulated_cuda(card=RTX_4090, *, values=True):
 
 @cache
 def _lend_a_device_guard():
-    """Indexing needs torch's guard for the device's type. The meta device's does nothing, which suits."""
+    """Indexing needs torch's guard for the device's type.
+
+    The meta device's does nothing, which suits.
+    """
     library = ctypes.CDLL(f"{torch.__path__[0]}/lib/libc10.so")
     guards = (ctypes.c_void_p * 15).in_dll(
         library, "_ZN3c104impl26device_guard_impl_registryE"

@@ -1,4 +1,6 @@
-"""Tensors that claim to be on cuda:0, and the dispatch of torch's operations on them."""
+"""Tensors that claim to be on cuda:0, and the dispatch of torch's operations on
+them.
+"""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -51,7 +53,8 @@ class DeviceTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         raise RuntimeError(
-            f"{operation} was called on a thread, or at a time, that has no simulated device"
+            f"{operation} was called on a thread, or at a time, "
+            "that has no simulated device"
         )
 
 

@@ -1,4 +1,4 @@
-"""Decides how far a reply goes back from a banned phrase, and what it may then not draw.
+"""Decides how far a reply goes back from a banned phrase, and what to rule out.
 
 At first the reply goes back to the token in which the phrase began, and *avoids* that
 token there. That steers the text away from the whole phrase, but it may rule out ways

@@ -156,7 +156,7 @@ class CacheManager:
         return self._can_run_from(held.first_held, sequence.computed)
 
     def release(self, sequence: Sequence) -> None:
-        """Takes all its blocks. The full ones stay in the prefix cache while they can."""
+        """Takes all its blocks. Full ones stay in the prefix cache while they can."""
         self.publish(sequence)
         self._release_from(sequence.blocks, 0)
         sequence.blocks = HeldBlocks()

@@ -231,7 +231,7 @@ class Engine:
         return launched
 
     def _launch_draw(self, drawing: list[Chunk], logits: Tensor) -> None:
-        """Draws a token for each chunk, from the row of `logits` with the same index."""
+        """Draws a token for each chunk, from the row of `logits` with its index."""
         states: list[SamplingState | None] = [None] * len(drawing)
         row_of = self._in_flight.row_of
         for row, (sequence, _, _) in enumerate(drawing):

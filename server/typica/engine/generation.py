@@ -1,4 +1,4 @@
-"""One reply in the making: takes each drawn token, and says what to send and when to end."""
+"""Follows one reply: takes each drawn token, and says what to send and when to end."""
 
 from array import array
 from itertools import groupby
@@ -134,7 +134,7 @@ class Generation:
         return events
 
     def leave_dead_end(self) -> Outcome | None:
-        """Is called when no token was allowed. None means that no phrase is the cause."""
+        """Is called when no token was allowed. Returns None if no phrase caused it."""
         backtracker = self._backtracker
         if backtracker is None or not backtracker.has_ruled_out:
             return None
@@ -184,7 +184,7 @@ class Generation:
 def new_generations(
     rules: RequestRules, grammar: GrammarMatcher | None
 ) -> list[Generation]:
-    """Returns one for each prompt. Of the choices that share one, the first scores it."""
+    """Returns one for each choice. Of those that share a prompt, one scores it."""
     request = rules.request
     prompts = request.prompts
     grammars = grammar.copies(len(prompts)) if grammar else [None] * len(prompts)

@@ -1,4 +1,4 @@
-"""Chooses the kernels that will serve, and puts plain torch in place of any that fail."""
+"""Chooses the kernels that serve, and puts plain torch in place of any that fail."""
 
 import logging
 from functools import partial
@@ -18,7 +18,7 @@ _PLEASE_REPORT = "Please report it, with the output of `typica doctor`."
 
 
 class KernelChoice:
-    """The kernels, and a record of each part that has fallen back to something slower."""
+    """Holds the kernels, and records each part that fell back to something slower."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class KernelChoice:
         return self._wants_graphs and "graphs" not in self.fallbacks
 
     def check_on(self, workload: Workload) -> None:
-        """Checks a GPU's kernels on the model's shapes, and replaces each that fails."""
+        """Checks a GPU's kernels on the model's shapes, and replaces any that fail."""
         if self.kernels.name != "cuda":
             return
         for primitive, failure in check_kernels(self.kernels, workload).items():

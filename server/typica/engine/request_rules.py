@@ -44,7 +44,7 @@ class RequestRules:
         self.spelling_in_stops = cache(partial(_spelling_in, request.stop, vocabulary))
 
     def tokens_that_complete(self, banned: Banned) -> TokenSet:
-        """Returns the tokens that would spell this phrase in place of the one that did."""
+        """Returns the tokens that would complete this phrase as the last one did."""
         tokens = self._index.containing(banned.phrase)
         if banned.ending != banned.phrase:
             tokens |= self._index.starting_with(banned.ending)

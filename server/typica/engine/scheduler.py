@@ -79,7 +79,7 @@ class Scheduler:
             self.requeue(sequence)
 
     def requeue(self, sequence: Sequence) -> None:
-        """Makes a running sequence start again, from what the prefix cache then holds."""
+        """Makes a running sequence start again, from what the prefix cache holds."""
         if sequence in self.running:
             self._stop(sequence)
             self._enqueue(sequence)
@@ -123,7 +123,7 @@ class Scheduler:
     # Admission
 
     def _admit(self) -> None:
-        """Starts waiting sequences one by one, each from the request whose turn it is."""
+        """Starts waiting sequences one by one. The requests take turns."""
         turns = [self._turn_of(request) for request in self.waiting]
         heapq.heapify(turns)
         prefilling = [other for other in self.running if _has_unpublished_block(other)]
@@ -173,7 +173,7 @@ class Scheduler:
     def _awaits_prefix(
         self, sequence: Sequence, block: int, prefilling: list[Sequence]
     ) -> bool:
-        """Tells whether a running sequence is about to compute this block of its prompt.
+        """Tells whether a running sequence is about to compute this same block.
 
         Waiting for that is how the choices of a request compute their prompt once.
         """
@@ -200,7 +200,7 @@ class Scheduler:
     # Preemption
 
     def _can_displace(self, request: int) -> bool:
-        """Tells whether another request could give it a slot, and still have as many."""
+        """Tells whether a request could give this one a slot, and keep as many."""
         return max(self._slots.values(), default=0) > self._slots[request] + 1
 
     def _room_for(self, sequence: Sequence, hit: PrefixHit) -> list[Sequence] | None:

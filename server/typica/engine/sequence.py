@@ -35,7 +35,7 @@ class Sequence:
     arrival: int = 0
     """Its place in the order in which sequences came."""
     computed: int = 0
-    """How many tokens have their keys and values in the cache, or on their way there."""
+    """How many tokens have their keys and values in the cache, or on the way there."""
     in_flight: bool = False
     """Whether one more token has been drawn, which has not reached the host."""
     draft: list[int] = field(default_factory=list)

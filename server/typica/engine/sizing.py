@@ -33,7 +33,7 @@ class _CacheBudget(NamedTuple):
 def wished_capacity(
     config: EngineConfig, model_config: PreTrainedConfig, *, is_cpu: bool
 ) -> Capacity:
-    """Returns what the settings ask for. It has no blocks, as memory is not yet known."""
+    """Returns what the settings ask for. It has no blocks yet."""
     longest = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     if longest and config.max_model_len and config.max_model_len > longest:
         raise TypicaError(
@@ -98,7 +98,8 @@ def _cache_budget(
         spare = spare_memory(device)
         if size > spare:
             raise TypicaError(
-                f"Only {spare / GB:.1f} GB is free for the KV cache: lower --kv-cache-gb."
+                f"Only {spare / GB:.1f} GB is free for the KV cache: "
+                "lower --kv-cache-gb."
             )
         return _CacheBudget(size, "raise --kv-cache-gb")
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Builds an engine: loads the model, checks the kernels, sizes the cache, and warms up."""
+"""Builds an engine: loads the model, checks the kernels, sizes the cache, warms up."""
 
 import gc
 import logging
@@ -53,7 +53,7 @@ def start_engine(
     with explained_lack_of_memory(config.model):
         decoder = load_decoder(checkpoint, choice.kernels, wished.context)
         if not decoder.replayable:
-            gc.collect()  # what transformers left must be free before memory is measured
+            gc.collect()  # what transformers left must go before memory is measured
         choice.check_on(decoder.workload)
         decoder.verify()
         vocabulary = Vocabulary(tokenizer)

@@ -1,4 +1,4 @@
-"""The engine's process. It runs until the HTTP process closes the socket between them."""
+"""The engine's process, which runs until the HTTP process closes their socket."""
 
 import gc
 import select

@@ -38,8 +38,8 @@ class ReplyGrammarBuilder:
     ) -> None:
         """Allows calls of the named tools, each with arguments that fit its schema.
 
-        With `several`, more calls may follow the first. With `allow_text`, free text may
-        come before the calls or in their place.
+        With `several`, more calls may follow the first. With `allow_text`, free text
+        may come before the calls or in their place.
         """
         self._add_call_rule(schemas)
         opening = self._tag(TOOL_CALL_OPEN)

@@ -1,1 +1,1 @@
-"""All device code: a few primitives in reference (torch), CPU (Numba) and CUDA (Triton) form."""
+"""All device code: a few primitives in torch, in Numba (CPU) and in Triton (CUDA)."""

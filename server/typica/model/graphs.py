@@ -43,7 +43,7 @@ def graph_shapes(kernels: Kernels, largest: StepShape) -> list[StepShape]:
 def probe_step(
     shape: StepShape, blocks: range, groups: int, vocab_size: int, seed: int
 ) -> StepInput:
-    """Returns a step of as many new sequences as `shape` and the cache have room for."""
+    """Returns a step with as many new sequences as `shape` and the cache allow."""
     sequences = min(shape.sequences, len(blocks) // groups)
     is_mixed = shape.tokens > shape.sequences
     slices = []

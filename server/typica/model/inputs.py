@@ -69,7 +69,7 @@ class _Vector(IntEnum):
 
 
 class InputBuffers:
-    """Holds a step's inputs at fixed addresses, so that a captured step can read them."""
+    """Holds a step's inputs at fixed addresses, where a captured step reads them."""
 
     def __init__(
         self, largest: StepShape, context: int, groups: int, device: torch.device
@@ -101,7 +101,7 @@ class InputBuffers:
         self._vectors.send(slice(None), slice(shape.tokens + 1))
 
     def insert_drawn(self, last_drawn: Tensor, shape: StepShape) -> None:
-        """Puts in the tokens that the last step drew, which have not reached the host."""
+        """Puts in the last step's tokens, which have not reached the host."""
         ids = self._vectors.tensor[_Vector.TOKEN_IDS, : shape.tokens]
         rows = (~ids).clamp_(min=0)
         drawn = last_drawn.index_select(0, rows)

@@ -1,4 +1,4 @@
-"""Turns a checkpoint into a decoder: fused if its family is known, or else a fallback."""
+"""Loads a checkpoint: fused if its family is known, or else through the fallback."""
 
 from typica.kernels.interface import Kernels
 from typica.load_errors import explained_failures

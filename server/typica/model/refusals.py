@@ -105,7 +105,7 @@ def require_finite(model: str, key: str, weight: Tensor) -> None:
 def _mtp_layers(
     config: PreTrainedConfig, module_prefixes: Iterable[str], unused: Iterable[str]
 ) -> tuple[str, ...]:
-    """Returns the prefixes of the MTP layers, which are numbered after the last layer."""
+    """Returns the prefixes of the MTP layers, which are numbered after the others."""
     text_config = config.get_text_config()
     first = text_config.num_hidden_layers
     count = getattr(text_config, "num_nextn_predict_layers", None) or 0

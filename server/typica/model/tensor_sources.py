@@ -48,7 +48,7 @@ class RandomTensors:
 
 
 class StoredTensors:
-    """A checkpoint's own weights. Their names and shapes are checked before any is read.
+    """A checkpoint's own weights, whose names and shapes are all checked first.
 
     The text model's keys share a prefix, such as `model.` or `language_model.model.`.
     Whatever lies beside them, such as a vision tower, is never read.
@@ -89,7 +89,7 @@ class StoredTensors:
         return tensor
 
     def _prefix_of(self, name: str) -> str:
-        """Returns what the checkpoint puts before a name, or "" if it lacks the name."""
+        """Returns what the checkpoint puts before a name, if it has the name."""
         keys = [key for key in self._files.shapes if f".{key}".endswith(f".{name}")]
         return min(keys, key=len, default=name).removesuffix(name)
 

@@ -1,4 +1,4 @@
-"""DRY ("Don't Repeat Yourself", by p-e-w) penalises a token that would extend a repeat."""
+"""DRY ("Don't Repeat Yourself", by p-e-w) penalises a token that extends a repeat."""
 
 import math
 from array import array
@@ -22,7 +22,7 @@ _LARGEST_PENALTY = 1e9
 
 @dataclass
 class Dry(Stage):
-    """Finds the repeats on the host, and lowers the few tokens that would extend them."""
+    """Finds the repeats on the host, and lowers the few tokens that extend them."""
 
     @classmethod
     def is_on(cls, state: SamplingState) -> bool:

@@ -127,7 +127,7 @@ class Typical(Stage):
 
 @dataclass
 class Xtc(Stage):
-    """Exclude Top Choices, by p-e-w: at times keeps only the least of the likely tokens.
+    """Exclude Top Choices, by p-e-w, at times drops all likely tokens but the least.
 
     It stands aside if it would remove a newline or the end of the reply.
     """

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class LogprobOptions(NamedTuple):
-    """What a request wants to know of each token, beyond its logprob and the entropy."""
+    """What a request wants to know of a token, beyond its logprob and the entropy."""
 
     alternatives: int = 0  # how many of the likeliest tokens
     kept: bool = False

@@ -21,7 +21,7 @@ _NO_TOKEN = -1
 
 
 class _TokenTables:
-    """The tables that `Penalties` describes. A sequence in the batch has a slot in them."""
+    """The tables that `Penalties` describes, with a slot for each sequence."""
 
     def __init__(self, context: SamplerContext) -> None:
         slots = context.max_rows

@@ -46,7 +46,7 @@ def random_words(
     """
     for index, row in enumerate(rows):
         generated, retries = counters[index]
-        # A new purpose must not move the numbers of the old ones, or seeds would change.
+        # A new purpose must leave the others' numbers, or seeded texts would change.
         pair, half = divmod(purpose, 2)
         counter = (pair << 56) + (retries << 32) + 2 * generated + half
         bits = streams[index] + np.uint64(counter) * _GOLDEN_GAMMA

@@ -57,7 +57,7 @@ class Sampler:
         self._batch: SamplingBatch | None = None
 
     def sample(self, logits: Tensor, states: list[SamplingState | None]) -> PendingDraw:
-        """Filters `logits` in place, and starts the draw. Some row must have a state."""
+        """Filters `logits` in place, and starts the draw. Some row needs a state."""
         batch = self._batch_of(states)
         if not batch.scored:
             return PendingDraw(self._draw(logits, batch), [], None)

@@ -93,9 +93,10 @@ class ChatTemplate:
         """Renders and tokenizes a conversation.
 
         A conversation far over `limit` tokens is refused early. `variables` go to the
-        template. With `continue_final_message` the last message is left open for the model to go on
-        with. Otherwise `add_generation_prompt` says whether a new assistant turn is opened.
-        With `for_dropout` the tokens of the messages' own text get word ids.
+        template. With `continue_final_message` the last message is left open for the
+        model to go on with. Otherwise `add_generation_prompt` says whether a new
+        assistant turn is opened. With `for_dropout` the tokens of the messages' own
+        text get word ids.
         """
         variables = variables or {}
         self._check_variable_names(variables)

@@ -70,7 +70,7 @@ class FallbackDecoder:
         def attend(
             _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _options: Any
         ) -> Tensor:
-            """Takes `[1, heads, tokens, size]`, and gives `[1, tokens, heads, size]`."""
+            """Maps `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
             attention, layer = next(layers)
             heads = torch.cat([query, key, value], dim=1)[0]
             qkv = heads.transpose(0, 1).flatten(1).contiguous()
