@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel
 
+from typica.api.schemas.base import accepted_names
 from typica.api.schemas.chat import ChatBody
 from typica.api.schemas.completions import CompletionBody
 from typica.api.schemas.unsupported_fields import IGNORED, UNSUPPORTED
@@ -104,6 +105,7 @@ def fields_page():
     unsupported = [
         (f"`{name}`", code_list(json.dumps(value) for value in off_values))
         for name, off_values in sorted(UNSUPPORTED.items())
+        if name not in accepted_names(SamplingParams)
     ]
     return f"""# Request fields
 

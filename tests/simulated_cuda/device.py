@@ -69,7 +69,7 @@ class Device:
         # For planting faults: what runs in place of a Triton kernel, by name.
         self.broken_kernels = {}
         self._workspaces = {}
-        # For each download that has not arrived: its place in the queue, and its arrival.
+        # Each download that has not arrived, with its place in the queue.
         self._downloads = []
         self._queued = self._awaited = 0
         self._waits_in_step = 0
