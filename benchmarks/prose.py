@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def add_texts_option(parser):

@@ -6,19 +6,22 @@ import argparse
 import asyncio
 import json
 import math
+import re
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import uvloop
 
 from benchmarks import servers
 from benchmarks.floors import best_seconds
-from benchmarks.prose import MODEL, Prose, add_texts_option
+from benchmarks.prose import LARGE_MODEL, MODEL, Prose, add_texts_option
 from benchmarks.sampler import EXTENDED, PENALTIES
 from benchmarks.tables import print_head, print_row
 
@@ -61,6 +64,28 @@ FEATURES = {
     "trace": {"trace": True, **EXTENDED},
     "a JSON schema": {"guided_json": RECORDS},
 }
+
+
+class Call(NamedTuple):
+    """A request that reads a text, and generates little or nothing."""
+
+    name: str
+    path: str
+    key: str  # of the text
+    tokens: int
+    fields: dict
+
+
+SCORING = {"max_tokens": 0, "echo": True, "logprobs": 1}
+DROPOUT = {"bpe_dropout": 0.1}
+CALLS = [
+    Call("first token", "/v1/completions", "prompt", 600, {"max_tokens": 1}),
+    Call("scoring a prompt", "/v1/completions", "prompt", 600, SCORING),
+    Call("analysis", "/v1/analyze", "text", 600, {}),
+    Call("candidates", "/v1/candidates", "prompt", 600, EXTENDED),
+    Call("tokenizing", "/tokenize", "prompt", 6000, {}),
+    Call("tokenizing with BPE-dropout", "/tokenize", "prompt", 6000, DROPOUT),
+]
 
 
 def rate(server, prompts, new_tokens=128, path="/v1/completions", **fields):
@@ -159,29 +184,9 @@ def shapes(prose):
 
 
 def reading(prose):
-    calls = [
-        ("first token", "/v1/completions", "prompt", 600, {"max_tokens": 1}),
-        (
-            "scoring a prompt",
-            "/v1/completions",
-            "prompt",
-            600,
-            {"max_tokens": 0, "echo": True, "logprobs": 1},
-        ),
-        ("analysis", "/v1/analyze", "text", 600, {}),
-        ("candidates", "/v1/candidates", "prompt", 600, EXTENDED),
-        ("tokenizing", "/tokenize", "prompt", 6000, {}),
-        (
-            "tokenizing with BPE-dropout",
-            "/tokenize",
-            "prompt",
-            6000,
-            {"bpe_dropout": 0.1},
-        ),
-    ]
     print_head("call", "tokens", "time", "at ten times the tokens")
     with servers.typica(MODEL) as server:
-        for name, path, key, size, fields in calls:
+        for name, path, key, size, fields in CALLS:
             times = []
             for tokens in (size, 10 * size):
                 bodies = iter({key: text, **fields} for text in prose.texts(2, tokens))
@@ -249,6 +254,23 @@ def upkeep(prose):
         )
 
 
+def loading(_):
+    print_head("SmolLM2-1.7B", "seconds", "peak while loading", "then held", "ratio")
+    for start in ("a first start", "a second start"):
+        with servers.typica(LARGE_MODEL) as server:
+            parent = psutil.Process(server.process.pid)
+            processes = [parent, *parent.children()]
+            peak = sum(map(peak_memory, processes))
+            held = sum(process.memory_info().rss for process in processes)
+        sizes = [f"{size / 1e9:.2f} GB" for size in (peak, held)]
+        print_row(start, f"{server.start_seconds:.1f}", *sizes, f"{peak / held:.2f}")
+
+
+def peak_memory(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", status)[1])
+
+
 def perplexity(prose):
     print_head("weights", "perplexity")
     texts = prose.texts(24, 1000)
@@ -268,7 +290,8 @@ def perplexity(prose):
 
 def main():
     parts = {
-        part.__name__: part for part in (features, shapes, reading, upkeep, perplexity)
+        part.__name__: part
+        for part in (features, shapes, reading, upkeep, loading, perplexity)
     }
     parser = add_texts_option(argparse.ArgumentParser(description=__doc__))
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
