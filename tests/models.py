@@ -41,6 +41,7 @@ _LLAMA_3_ROPE = {
 
 FUSED = {
     "llama": {"rope_parameters": _LLAMA_3_ROPE},
+    "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, **MIXED},
     "mistral": {"sliding_window": 20, "head_dim": 32},
     "qwen2": {"use_sliding_window": True, **MIXED},
     "qwen3": {"head_dim": 32},

@@ -35,6 +35,15 @@ def _llama(config: Any) -> ModelDescription:
     return replace(_with_attention_bias(config), mlp_bias=config.mlp_bias)
 
 
+def _smollm3(config: Any) -> ModelDescription:
+    model = _with_windows_by_type(_llama(config), config)
+    layers = [
+        layer if config.no_rope_layers[index] else replace(layer, rope=None)
+        for index, layer in enumerate(model.layers)
+    ]
+    return replace(model, layers=tuple(layers))
+
+
 def _mistral(config: Any) -> ModelDescription:
     return _with_layers(_plain(config), window=config.sliding_window or 0)
 
@@ -132,6 +141,7 @@ def _gpt2(config: Any) -> ModelDescription:
 
 FAMILIES: dict[str, Callable[[Any], ModelDescription]] = {
     "llama": _llama,
+    "smollm3": _smollm3,
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
