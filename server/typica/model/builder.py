@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from typica.kernels.device_memory import release_reserve
 from typica.kernels.interface import Kernels
 from typica.kernels.operands import Activation, Attention, Linear, Norm
 from typica.kernels.weight import DenseWeight, Weight
@@ -45,10 +46,10 @@ class DecoderBuilder:
         position_embeddings = None
         if names.position_embeddings:
             position_embeddings = self._weight([names.position_embeddings]).dense()
-        layers = [
-            self._layer(f"{names.layers}.{index}.", layer)
-            for index, layer in enumerate(description.layers)
-        ]
+        layers = []
+        for index, layer in enumerate(description.layers):
+            layers.append(self._layer(f"{names.layers}.{index}.", layer))
+            release_reserve(self._kernels.device)  # or the freed copies would pile up
         return FusedDecoder(
             kernels=self._kernels,
             embeddings=embeddings.dense(),

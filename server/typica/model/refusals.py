@@ -89,10 +89,10 @@ def require_harmless(
 
 
 def require_finite(model: str, key: str, weight: Tensor) -> None:
-    """A NaN or an infinity shows in the least or the greatest, so nothing is copied."""
-    if not weight.is_floating_point() or not weight.numel():
+    if not weight.is_floating_point():
         return
-    if torch.stack(weight.aminmax()).isfinite().all():
+    # A sum is the quickest way to read every number. It may also merely overflow.
+    if weight.sum().isfinite() or weight.isfinite().all():
         return
     remedy = "the checkpoint is damaged, so download it again or choose another"
     if weight.dtype == torch.float16:

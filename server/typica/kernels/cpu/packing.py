@@ -194,23 +194,34 @@ def _compact(
     """Fills `words` with the panels, and `places` with where the small weights are."""
     inputs = bits.shape[1]
     for panel in numba.prange(len(rows)):
-        scaled = np.zeros((PANEL_WIDTH, inputs), np.uint16)
+        # A lane holds one output of the panel's left half, and one of its right.
+        scaled = np.zeros((2, inputs), np.uint16)
         entry = np.int64(starts[panel])
-        for output in range(PANEL_WIDTH):
-            largest = exponents[panel, output]
-            if largest == 0:
-                continue
-            weights = bits[rows[panel, output]]
-            least = _least_exponent(largest)
-            _scale_row(weights, largest, least, scaled[output])
-            if small_counts[panel, output] == 0:
-                continue
-            for column in range(inputs):
-                if (weights[column] & _EXPONENT_BITS) < least:
-                    places[entry, 0] = output
-                    places[entry, 1] = column
-                    entry += 1
-        _fold_into_carriers(scaled.view(np.uint32), words[panel])
+        for lane in range(_HALF_PANEL):
+            for half in range(2):
+                output = lane + half * _HALF_PANEL
+                largest = exponents[panel, output]
+                if largest == 0:
+                    continue
+                weights = bits[rows[panel, output]]
+                least = _least_exponent(largest)
+                _scale_row(weights, largest, least, scaled[half])
+                count = small_counts[panel, output]
+                _list_small(weights, least, output, places[entry : entry + count])
+                entry += count
+            _fold_into_carriers(scaled.view(np.uint32), words[panel], lane)
+
+
+@numba.njit(inline="always")
+def _list_small(weights: Array, least: np.uint16, output: int, places: Array) -> None:
+    """Finds the small weights of one output, of which there are `len(places)`."""
+    column = np.uint64(0)  # unsigned, so that Numba need not wrap it around
+    for entry in range(len(places)):
+        while np.uint16(weights[column] & _EXPONENT_BITS) >= least:
+            column += np.uint64(1)
+        places[entry, 0] = output
+        places[entry, 1] = column
+        column += np.uint64(1)
 
 
 @numba.njit(inline="always")
@@ -224,16 +235,18 @@ def _scale_row(weights: Array, largest: int, least: np.uint16, out: Array) -> No
 
 
 @numba.njit(inline="always")
-def _fold_into_carriers(pairs: Array, out: Array) -> None:
-    """Stores each four vectors of a panel as three. A word holds a pair of weights."""
+def _fold_into_carriers(pairs: Array, out: Array, lane: int) -> None:
+    """Stores one lane of each four vectors in three. A word holds a pair of weights."""
     own_bits = 0x87FF87FF
+    left = pairs[0].reshape(-1, 2)
+    right = pairs[1].reshape(-1, 2)
+    carriers = out[:, :, lane]
     for read in range(len(out)):
-        for lane in range(_HALF_PANEL):
-            first = pairs[lane, 2 * read] & own_bits
-            second = pairs[lane + _HALF_PANEL, 2 * read] & own_bits
-            third = pairs[lane, 2 * read + 1] & own_bits
-            fourth = np.int64(pairs[lane + _HALF_PANEL, 2 * read + 1])
-            sign = (fourth & 0x80008000) >> 1
-            out[read, 0, lane] = first | (fourth & 0x000F000F) << 11
-            out[read, 1, lane] = second | (fourth & 0x00F000F0) << 7
-            out[read, 2, lane] = third | (fourth & 0x07000700) << 3 | sign
+        first = left[read, 0] & own_bits
+        second = right[read, 0] & own_bits
+        third = left[read, 1] & own_bits
+        fourth = np.int64(right[read, 1])
+        sign = (fourth & 0x80008000) >> 1
+        carriers[read, 0] = first | (fourth & 0x000F000F) << 11
+        carriers[read, 1] = second | (fourth & 0x00F000F0) << 7
+        carriers[read, 2] = third | (fourth & 0x07000700) << 3 | sign
