@@ -49,9 +49,7 @@ def typical_sampling(buffer, *, tuned=True):
     """All of a step's sampling, with σ, λ and δ on: staging, statistics, the band and
     the draw.
     """
-    kernels = choose_kernels(
-        buffer.device, torch.float32, tuned=tuned, quantize=False, max_sequences=1
-    )
+    kernels = choose_kernels(buffer.device, torch.float32, tuned=tuned, max_sequences=1)
     rows, vocab_size = buffer.shape
     special_ids = SpecialIds.within(vocab_size, [2], range(17), 0)
     sampler = Sampler(kernels, vocab_size, special_ids, rows)

@@ -30,8 +30,8 @@ from typica.text.vocabulary import Vocabulary
 CONTEXT = 256
 
 
-def load(name, kernels, context=CONTEXT):
-    decoder = load_decoder(Checkpoint.open(str(name)), kernels, context)
+def load(name, kernels, context=CONTEXT, **options):
+    decoder = load_decoder(Checkpoint.open(str(name)), kernels, context, **options)
     decoder.verify()
     return decoder
 

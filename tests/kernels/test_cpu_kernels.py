@@ -12,13 +12,13 @@ from tests.conftest import make_kernels
 from typica.kernels.cpu.buffers import Pool
 from typica.kernels.cpu.formats import Format
 from typica.kernels.cpu.vector import HAS_AVX512
-from typica.kernels.operands import Norm
+from typica.kernels.operands import Linear, Norm
 from typica.kernels.weight import DenseWeight
 
 
 def weights_read_back(weight):
     kernels = make_kernels("cpu", torch.bfloat16)
-    packed = kernels.pack(DenseWeight(weight))
+    packed = kernels.pack(Linear([DenseWeight(weight)]))
     return packed, kernels.linear(
         torch.eye(weight.shape[1], dtype=torch.bfloat16), packed
     ).T

@@ -8,7 +8,7 @@ import torch
 from typica.kernels.check import check_kernels, small_workload
 from typica.kernels.comparison import Comparison
 from typica.kernels.interface import PRIMITIVES
-from typica.kernels.operands import Attention, Norm
+from typica.kernels.operands import Attention, Linear, Norm
 from typica.kernels.reference import ReferenceKernels, use_plain_form
 from typica.kernels.weight import DenseWeight
 
@@ -90,7 +90,7 @@ def test_a_captured_step_reads_its_inputs_afresh(tuned):
         return torch.randn(shape, device=tuned.device)
 
     norm = Norm(random(64), 1e-6)
-    head = tuned.pack(DenseWeight(random(100, 64).to(tuned.dtype)))
+    head = tuned.pack(Linear([DenseWeight(random(100, 64).to(tuned.dtype))]))
     x = random(2, 64)
     out = random(2, 100)
     expected = random(2, 100)

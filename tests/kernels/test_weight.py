@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from typica.kernels.operands import Linear
 from typica.kernels.weight import DenseWeight
 
 
 def product(kernels, weight, x):
-    linear = kernels.pack(weight)
+    linear = kernels.pack(Linear([weight]))
     return kernels.linear(x.to(kernels.device).contiguous(), linear).cpu().clone()
 
 

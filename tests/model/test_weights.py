@@ -309,7 +309,7 @@ def test_each_way_of_saving_a_tied_model_gives_its_logits(tmp_path, save):
     save(tmp_path, weights)
     decoder = load(tmp_path)
     assert torch.equal(driving.logits_of(decoder, TOKENS), expected)
-    assert decoder.head.weight.data_ptr() == decoder.embeddings.data_ptr()
+    assert decoder.head.parts[0].dense().data_ptr() == decoder.embeddings.data_ptr()
 
 
 def test_a_head_of_its_own_is_used_though_the_config_says_tied(tmp_path):

@@ -17,7 +17,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights and the cache. auto never narrows the checkpoint."""
     quantization: Literal["none", "int8"] = "none"
-    """Keep the layers' weights in int8 (CPU only)."""
+    """Round the layers' weights to int8 as they are loaded."""
     max_model_len: int | None = Field(None, ge=2)
     """The context length: prompt and reply together. By default it is the model's, or
     what the KV cache holds.

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from typica.engine.config import EngineConfig
-from typica.errors import TypicaError
 from typica.kernels.check import Workload, check_kernels, small_workload
 from typica.kernels.devices import DeviceChoice, choose_kernels
 from typica.kernels.interface import PRIMITIVES, Kernels
@@ -36,24 +35,24 @@ class KernelChoice:
             logger.warning(message, choice.why_no_gpu)
 
         new_kernels = partial(
-            choose_kernels, choice.device, dtype, max_sequences=max_sequences
+            choose_kernels,
+            choice.device,
+            dtype,
+            max_sequences=max_sequences,
+            rounds_activations=config.dtype != "float32",
         )
         tuned = config.kernels == "tuned"
-        quantize = config.quantization == "int8"
         why_not_tuned = choice.why_no_triton
         if tuned and choice.device.type == "cpu":
             # The CPU's kernels have layouts of their own. So they stand or fall
             # together, and must be checked before any weight is packed.
-            why_not_tuned = _first_failure(new_kernels(tuned=True, quantize=False))
-            if why_not_tuned and quantize:
-                remedy = "Start without --quantization, which needs those kernels."
-                raise TypicaError(f"{why_not_tuned} {remedy}")
+            why_not_tuned = _first_failure(new_kernels(tuned=True))
         if why_not_tuned:
             tuned = False
             self.fallbacks |= dict.fromkeys([*PRIMITIVES, "graphs"], why_not_tuned)
             message = "Everything will run in plain torch, which is right but slow. %s"
             logger.warning(message, why_not_tuned)
-        self.kernels = new_kernels(tuned=tuned, quantize=quantize)
+        self.kernels = new_kernels(tuned=tuned)
 
     @property
     def replays(self) -> bool:

@@ -51,7 +51,10 @@ def start_engine(
     choice = KernelChoice(config, device_choice, dtype, wished.max_sequences)
 
     with explained_lack_of_memory(config.model):
-        decoder = load_decoder(checkpoint, choice.kernels, wished.context)
+        to_int8 = config.quantization == "int8"
+        decoder = load_decoder(
+            checkpoint, choice.kernels, wished.context, to_int8=to_int8
+        )
         if not decoder.replayable:
             gc.collect()  # what transformers left must go before memory is measured
         choice.check_on(decoder.workload)

@@ -11,7 +11,7 @@ from torch import Tensor
 from typica.errors import TypicaError, first_line
 from typica.kernels.comparison import Comparison, Disagreement
 from typica.kernels.interface import Kernels
-from typica.kernels.operands import Attention, Linear, Norm
+from typica.kernels.operands import Attention, Embeddings, Linear, Norm
 
 # The new tokens of two sequences: a long prompt beside a short one, a decode step, and
 # a mixed step. The long context is one that attention splits.
@@ -32,7 +32,7 @@ class Workload:
     attentions: Sequence[Attention]
     head: Linear
     soft_cap: float = 0.0
-    tables: Sequence[Tensor] = ()
+    tables: Sequence[Embeddings] = ()
     norms: Sequence[Norm] = ()
     linears: Sequence[Linear] = ()
 
@@ -55,7 +55,7 @@ def small_workload(kernels: Kernels) -> Workload:
     return Workload(
         attentions=[attention],
         head=head,
-        tables=[head.weight],
+        tables=[head.parts[0].dense()],
         norms=[norm],
         linears=[replace(up, activation="silu", gated=True)],
     )
@@ -80,6 +80,8 @@ def _checks(
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields each check with the name of its primitive."""
     for table in workload.tables:
+        if not isinstance(table, Tensor):
+            continue
         yield "embed", partial(comparison.embed, table, _ROWS)
         yield "select", partial(comparison.select, table, _ROWS)
     for width, is_layer_norm in set(map(_kind_of_norm, workload.norms)):
@@ -90,7 +92,7 @@ def _checks(
     for attention in _one_of_each(workload.attentions, _kind_of_attention):
         narrowed = replace(attention, window=min(attention.window, _LONGEST_WINDOW))
         yield "attend", partial(comparison.attention, narrowed, _ATTENTION_STEPS)
-    vocab_size = len(workload.head.weight)
+    vocab_size = workload.head.outputs
     for check in comparison.sampling_checks:
         yield check.__name__, partial(check, _ROWS, vocab_size)
 
@@ -107,7 +109,7 @@ def _kind_of_norm(norm: Norm) -> tuple[int, bool]:
 
 
 def _kind_of_linear(linear: Linear) -> Hashable:
-    return linear.weight.shape, linear.activation, linear.gated
+    return linear.outputs, linear.inputs, linear.activation, linear.gated
 
 
 def _kind_of_attention(attention: Attention) -> Hashable:

@@ -52,7 +52,7 @@ class Comparison:
     def random_linear(self, inputs: int, outputs: int) -> Linear:
         dtype = self._tuned.dtype
         weight = self._random(outputs, inputs) / math.sqrt(inputs)
-        return Linear(weight.to(dtype), self._random(outputs).to(dtype))
+        return Linear([DenseWeight(weight.to(dtype))], self._random(outputs).to(dtype))
 
     def embed(self, table: Tensor, rows: int) -> None:
         ids = self._last_ids(table, rows)
@@ -84,14 +84,14 @@ class Comparison:
 
     def linear(self, linear: Linear, rows: int) -> None:
         x = self._inputs_of(linear, rows)
-        self._compare(lambda k: k.linear(x, _packed_by(k, linear)), equal_nan=True)
+        self._compare(lambda k: k.linear(x, k.pack(linear)), equal_nan=True)
 
     def logits(self, head: Linear, soft_cap: float, rows: int) -> None:
         x = self._inputs_of(head, rows)
 
         def run(kernels: Kernels) -> Tensor:
-            out = self._random(rows, len(head.weight))
-            kernels.logits(x, _packed_by(kernels, head), soft_cap, out)
+            out = self._random(rows, head.outputs)
+            kernels.logits(x, kernels.pack(head), soft_cap, out)
             return out
 
         self._compare(run, TOLERANCE[torch.float32], equal_nan=True)
@@ -232,8 +232,10 @@ class Comparison:
 
     def _inputs_of(self, linear: Linear, rows: int) -> Tensor:
         """Returns inputs that give outputs of about 1, whatever the weights."""
-        gain = linear.weight[:64].float().norm(dim=1).mean().nan_to_num().clamp(min=1)
-        return (self._random(rows, linear.weight.shape[1]) / gain).to(self._tuned.dtype)
+        first = linear.parts[0]
+        sample = first.narrow("outputs", 0, min(64, first.outputs)).dense().float()
+        gain = sample.norm(dim=1).mean().nan_to_num().clamp(min=1)
+        return (self._random(rows, linear.inputs) / gain).to(self._tuned.dtype)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._tuned.device)
@@ -275,11 +277,3 @@ class Comparison:
                 block_tables=self._integers(tables),
                 rope_rows=self._integers(positions[::-1]),
             )
-
-
-def _packed_by(kernels: Kernels, linear: Linear) -> Linear:
-    """Lays out a layer that has the reference's layout as `kernels` read it."""
-    weight = DenseWeight(linear.weight)
-    return kernels.pack(
-        weight, linear.bias, activation=linear.activation, gated=linear.gated
-    )

@@ -130,18 +130,14 @@ def choose_kernels(
     dtype: torch.dtype,
     *,
     tuned: bool,
-    quantize: bool,
     max_sequences: int,
+    rounds_activations: bool = False,
 ) -> Kernels:
     """Imports only the kernels that it returns, since Numba and Triton load slowly."""
     if tuned and device.type == "cpu" and dtype != torch.float16:
         from typica.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(device, dtype, quantize)
-    if quantize:
-        raise TypicaError(
-            "--quantization int8 needs the tuned CPU kernels, in bfloat16 or float32."
-        )
+        return CpuKernels(device, dtype, rounds_activations)
     if tuned and device.type == "cuda":
         from typica.kernels.cuda.backend import CudaKernels
 

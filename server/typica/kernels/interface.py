@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from typica.kernels.operands import (
-    Activation,
     Attention,
     Band,
     Batch,
+    Embeddings,
     KVCache,
     Linear,
     Norm,
     Penalties,
     RowStats,
 )
-from typica.kernels.weight import Weight
 
 Step = Callable[[], None]
 
@@ -77,16 +76,11 @@ class Kernels(ABC):
     # Layouts
 
     @abstractmethod
-    def pack(
-        self,
-        weight: Weight,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        is_head: bool = False,
-    ) -> Linear:
-        """Lays a layer out as `linear` and `logits` read it."""
+    def pack(self, linear: Linear) -> Linear:
+        """Lays a layer out as `linear` and `logits` read it.
+
+        Only these kernels can read the result, and it may have no `parts` left.
+        """
 
     @abstractmethod
     def new_caches(
@@ -101,7 +95,7 @@ class Kernels(ABC):
     # The model
 
     @abstractmethod
-    def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
         """Returns rows of an embedding table, scaled, in float32."""
 
     @abstractmethod

@@ -1,9 +1,13 @@
 """What the primitives take and return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+from typica.kernels.quantized import QuantizedWeight
+from typica.kernels.weight import Weight
 
 BLOCK_SIZE = 32
 """The number of tokens in one block of the KV cache."""
@@ -23,18 +27,35 @@ class Norm:
     bias: Tensor | None = None  # [width], float32
 
 
+Embeddings = Tensor | QuantizedWeight
+"""A table of `[tokens, width]`."""
+
+
 @dataclass(frozen=True)
 class Linear:
-    """A layer that computes `activation(x @ weight.T + bias)`, made by `Kernels.pack`.
+    """A layer that computes `activation(x @ weight.T + bias)`.
 
     In a gated layer the first half of the outputs is the gate, and the result is
     `activation(gate) * second_half`.
     """
 
-    weight: Tensor  # [outputs, inputs], unless the kernels have a layout of their own
+    parts: Sequence[Weight]
+    """The weight, as one run of outputs for each way in which they are stored.
+
+    Most layers have one part. A gated layer has at most two, which are its halves.
+    """
     bias: Tensor | None = None
     activation: Activation | None = None
     gated: bool = False
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].inputs
+
+    @property
+    def outputs(self) -> int:
+        """The rows of the weight, of which a gated layer's result has half."""
+        return sum(part.outputs for part in self.parts)
 
 
 @dataclass(frozen=True)

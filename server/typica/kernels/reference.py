@@ -17,15 +17,17 @@ from typica.kernels.operands import (
     Attention,
     Band,
     Batch,
+    Embeddings,
     KVCache,
     Linear,
     Norm,
     Penalties,
     RowStats,
 )
-from typica.kernels.weight import Weight
+from typica.kernels.quantized import QuantizedWeight
+from typica.kernels.weight import DenseWeight
 
-# All of a prompt's attention scores, or a whole head in float32, could take gigabytes.
+# All of a prompt's attention scores, or a whole layer in float32, could take gigabytes.
 _SCORES_AT_ONCE = 2**25
 _OUTPUTS_AT_ONCE = 8192
 
@@ -35,16 +37,8 @@ class ReferenceKernels(Kernels):
 
     name = "reference"
 
-    def pack(
-        self,
-        weight: Weight,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        is_head: bool = False,
-    ) -> Linear:
-        return Linear(weight.dense(), bias, activation, gated)
+    def pack(self, linear: Linear) -> Linear:
+        return linear
 
     def new_caches(
         self, groups: Sequence[Sequence[Attention]], blocks: int
@@ -58,7 +52,9 @@ class ReferenceKernels(Kernels):
         regions = [region.view(2, blocks, -1) for region in memory.split(region_sizes)]
         return [list(map(_cache_in, regions, group)) for group in groups]
 
-    def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
+        if isinstance(table, QuantizedWeight):
+            return table.take_outputs(ids).dense() * scale
         return table.index_select(0, ids).float() * scale
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -70,7 +66,12 @@ class ReferenceKernels(Kernels):
         return _normalise(x.float(), norm).to(self.dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        y = functional.linear(x, linear.weight, linear.bias)
+        first = linear.parts[0]
+        if len(linear.parts) == 1 and isinstance(first, DenseWeight):
+            y = functional.linear(x, first.tensor, linear.bias)
+        else:
+            y = x.new_empty((len(x), linear.outputs), dtype=torch.float32)
+            _multiply_in_float32(x, linear, y)
         if linear.activation is None:
             return y
         if not linear.gated:
@@ -79,11 +80,7 @@ class ReferenceKernels(Kernels):
         return (_activate(gate, linear.activation) * up).to(self.dtype)
 
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
-        for start in range(0, len(head.weight), _OUTPUTS_AT_ONCE):
-            part = slice(start, start + _OUTPUTS_AT_ONCE)
-            out[:, part] = functional.linear(x.float(), head.weight[part].float())
-        if head.bias is not None:
-            out += head.bias
+        _multiply_in_float32(x, head, out)
         if soft_cap:
             out.div_(soft_cap).tanh_().mul_(soft_cap)
 
@@ -188,6 +185,19 @@ def use_plain_form(kernels: Kernels, primitive: str) -> None:
     """Replaces one tuned primitive. The kernels must use the reference's layouts."""
     reference = ReferenceKernels(kernels.device, kernels.dtype)
     setattr(kernels, primitive, getattr(reference, primitive))
+
+
+def _multiply_in_float32(x: Tensor, linear: Linear, out: Tensor) -> None:
+    first_output = 0
+    for part in linear.parts:
+        for start in range(0, part.outputs, _OUTPUTS_AT_ONCE):
+            length = min(_OUTPUTS_AT_ONCE, part.outputs - start)
+            weights = part.narrow("outputs", start, length).dense().float()
+            columns = out.narrow(1, first_output + start, length)
+            columns.copy_(functional.linear(x.float(), weights))
+        first_output += part.outputs
+    if linear.bias is not None:
+        out += linear.bias
 
 
 def _keys_in_block(layer: Attention) -> int:

@@ -34,6 +34,10 @@ class Weight(ABC):
     def narrow(self, dimension: Dimension, start: int, length: int) -> Self:
         """Returns some consecutive outputs or inputs, without reading the others."""
 
+    @abstractmethod
+    def can_join(self, other: "Weight") -> bool:
+        """Tells whether the two are stored alike."""
+
     @classmethod
     @abstractmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -72,6 +76,20 @@ class DenseWeight(Weight):
         axis = 0 if dimension == "outputs" else 1
         return type(self)(self.tensor.narrow(axis, start, length))
 
+    def can_join(self, other: Weight) -> bool:
+        return isinstance(other, DenseWeight)
+
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(torch.cat([part.tensor for part in parts]))
+
+
+def join_alike(weights: Sequence[Weight]) -> list[Weight]:
+    """Joins each run of neighbours that are stored alike. The results are copies."""
+    runs: list[list[Weight]] = []
+    for weight in weights:
+        if runs and runs[-1][0].can_join(weight):
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    return [type(run[0]).join(run) for run in runs]

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from typica.kernels.device_memory import release_reserve
 from typica.kernels.interface import Kernels
-from typica.kernels.operands import Activation, Attention, Linear, Norm
-from typica.kernels.weight import DenseWeight, Weight
+from typica.kernels.operands import Activation, Attention, Embeddings, Linear, Norm
+from typica.kernels.quantized import CODE_BLOCK, QuantizedWeight, round_to_int8
+from typica.kernels.weight import DenseWeight, Weight, join_alike
 from typica.model.description import LayerDescription, ModelDescription
 from typica.model.fused import MLP, FusedDecoder, Layer, SelfAttention
 from typica.model.tensor_sources import TensorSource
@@ -23,7 +24,11 @@ class DecoderBuilder:
         source: TensorSource,
         kernels: Kernels,
         context: int,
+        *,
+        to_int8: bool = False,
     ) -> None:
+        """With `to_int8`, the dense weights of the layers are rounded to 8 bits."""
+        self._to_int8 = to_int8
         self._description = description
         self._names = description.names
         self._shapes = description.tensor_shapes()
@@ -41,18 +46,19 @@ class DecoderBuilder:
         description = self._description
         names = self._names
         # The largest tensors come first, while memory has the most room for a copy.
-        embeddings = self._weight([names.embeddings])
+        [embeddings] = self._weights([names.embeddings])
         head = self._head(embeddings)
         position_embeddings = None
         if names.position_embeddings:
-            position_embeddings = self._weight([names.position_embeddings]).dense()
+            [table] = self._weights([names.position_embeddings])
+            position_embeddings = _as_embeddings(table)
         layers = []
         for index, layer in enumerate(description.layers):
             layers.append(self._layer(f"{names.layers}.{index}.", layer))
             release_reserve(self._kernels.device)  # or the freed copies would pile up
         return FusedDecoder(
             kernels=self._kernels,
-            embeddings=embeddings.dense(),
+            embeddings=_as_embeddings(embeddings),
             embedding_scale=description.embedding_scale,
             position_embeddings=position_embeddings,
             layers=layers,
@@ -65,8 +71,8 @@ class DecoderBuilder:
 
     def _head(self, embeddings: Weight) -> Linear:
         is_tied = self._source.is_tied
-        weight = embeddings if is_tied else self._weight([self._names.head])
-        return self._kernels.pack(weight, is_head=True)
+        parts = [embeddings] if is_tied else self._weights([self._names.head])
+        return self._kernels.pack(Linear(parts))
 
     def _layer(self, prefix: str, layer: LayerDescription) -> Layer:
         names = self._names
@@ -112,28 +118,42 @@ class DecoderBuilder:
         gated: bool = False,
     ) -> Linear:
         modules = [prefix + part for part in parts]
-        weight = self._weight(modules, transposed=self._description.transposed)
+        weights = self._weights(modules)
+        if self._to_int8:
+            weights = list(map(_rounded_to_int8, weights))
         bias = None
         if f"{modules[0]}.bias" in self._shapes:
-            bias = torch.cat([self._read(f"{module}.bias") for module in modules])
-        return self._kernels.pack(weight, bias, activation=activation, gated=gated)
+            biases = [self._vector(f"{module}.bias") for module in modules]
+            bias = torch.cat(biases).to(self._kernels.dtype)
+        return self._kernels.pack(Linear(weights, bias, activation, gated))
 
-    def _weight(self, modules: Sequence[str], *, transposed: bool = False) -> Weight:
-        matrices = [self._read(f"{module}.weight") for module in modules]
-        if transposed:
-            matrices = [matrix.T for matrix in matrices]
-        return DenseWeight.join([DenseWeight(matrix) for matrix in matrices])
+    def _weights(self, modules: Sequence[str]) -> list[Weight]:
+        device = self._kernels.device
+        dtype = self._kernels.dtype
+        names = [f"{module}.weight" for module in modules]
+        return join_alike([self._source.weight(name, device, dtype) for name in names])
 
     def _optional_norm(self, prefix: str, module: str | None) -> Norm | None:
         return None if module is None else self._norm(prefix + module)
 
     def _norm(self, module: str) -> Norm:
         description = self._description
-        weight = self._read(f"{module}.weight").float() + description.norm_offset
+        weight = self._vector(f"{module}.weight").float() + description.norm_offset
         bias = None
         if description.layer_norm:
-            bias = self._read(f"{module}.bias").to(torch.float32, copy=True)
+            bias = self._vector(f"{module}.bias").to(torch.float32, copy=True)
         return Norm(weight, description.norm_eps, bias)
 
-    def _read(self, name: str) -> Tensor:
-        return self._source.read(name, self._kernels.device, self._kernels.dtype)
+    def _vector(self, name: str) -> Tensor:
+        return self._source.vector(name, self._kernels.device, self._kernels.dtype)
+
+
+def _as_embeddings(weight: Weight) -> Embeddings:
+    return weight if isinstance(weight, QuantizedWeight) else weight.dense()
+
+
+def _rounded_to_int8(weight: Weight) -> Weight:
+    """Gives each output one scale. A layer that cannot be packed stays as it is."""
+    if not isinstance(weight, DenseWeight) or weight.inputs % CODE_BLOCK:
+        return weight
+    return round_to_int8(weight.tensor, group_size=weight.inputs)

@@ -1,7 +1,7 @@
 """What is known of a checkpoint before its weights are read."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME
@@ -34,6 +34,15 @@ class Checkpoint:
                 configs.append(GenerationConfig.from_pretrained(name))
         end_ids = frozenset(token for part in configs for token in _end_ids_in(part))
         return cls(name, config, end_ids, is_dummy)
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """The config's account of how the weights are quantized, if they are."""
+        for part in (self.config, self.config.get_text_config()):
+            settings = getattr(part, "quantization_config", None)
+            if settings:
+                return settings
+        return None
 
     @property
     def may_be_tied(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from typica.kernels.check import Workload
 from typica.kernels.interface import Kernels
-from typica.kernels.operands import Attention, Linear, Norm
+from typica.kernels.operands import Attention, Embeddings, Linear, Norm
 from typica.model.cache_needs import CacheNeed, need_of
 from typica.model.decoder import ForwardInputs, LayerInputs
 from typica.model.rope import ShortRope
@@ -95,9 +95,9 @@ class FusedDecoder:
     """A `Decoder` in which every operation is one of the primitives."""
 
     kernels: Kernels
-    embeddings: Tensor
+    embeddings: Embeddings
     embedding_scale: float
-    position_embeddings: Tensor | None
+    position_embeddings: Embeddings | None
     layers: Sequence[Layer]
     final_norm: Norm
     head: Linear

@@ -7,21 +7,23 @@ from typica.model.checkpoint import Checkpoint
 from typica.model.decoder import Decoder
 from typica.model.families import describe
 from typica.model.refusals import require_room
-from typica.model.tensor_sources import RandomTensors, StoredTensors, parameter_count
+from typica.model.tensor_sources import RandomTensors, StoredTensors
 
 
-def load_decoder(checkpoint: Checkpoint, kernels: Kernels, context: int) -> Decoder:
+def load_decoder(
+    checkpoint: Checkpoint, kernels: Kernels, context: int, *, to_int8: bool = False
+) -> Decoder:
     """Calls no primitive, since they may not have been checked yet."""
     description = describe(checkpoint.config)
     if description is None:
         return _load_fallback(checkpoint, kernels)
 
-    parameters = parameter_count(description, is_tied=checkpoint.may_be_tied)
-    require_room(checkpoint.name, parameters * kernels.dtype.itemsize, kernels.device)
     source_type = RandomTensors if checkpoint.is_dummy else StoredTensors
     with explained_failures(checkpoint.name):
         source = source_type(checkpoint, description)
-        return DecoderBuilder(description, source, kernels, context).build()
+        require_room(checkpoint.name, source.size(kernels.dtype), kernels.device)
+        builder = DecoderBuilder(description, source, kernels, context, to_int8=to_int8)
+        return builder.build()
 
 
 def _load_fallback(checkpoint: Checkpoint, kernels: Kernels) -> Decoder:

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from typica.kernels.weight import DenseWeight, Weight
 from typica.model import refusals
 from typica.model.checkpoint import Checkpoint
 from typica.model.description import ModelDescription
@@ -19,15 +20,30 @@ class TensorSource(Protocol):
     def is_tied(self) -> bool:
         """Whether the head is the embedding table."""
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """The result may be a view of a file, so the caller copies what it keeps."""
+    def size(self, dtype: torch.dtype) -> int:
+        """Returns about the bytes that the model takes, if dense weights get `dtype`."""
+
+    def weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
+        """Returns a matrix as `[outputs, inputs]`, which has `dtype` if it is dense.
+
+        The result may be a view of a file, so the caller copies what it keeps.
+        """
+
+    def vector(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Returns a bias or a norm's weight, in `dtype` or in float32."""
 
 
-def parameter_count(description: ModelDescription, *, is_tied: bool) -> int:
+def dense_size(description: ModelDescription, dtype: torch.dtype, is_tied: bool) -> int:
+    """Returns the bytes of a model none of whose weights is quantized."""
     shapes = description.tensor_shapes()
     if is_tied:
         del shapes[f"{description.names.head}.weight"]
-    return sum(map(math.prod, shapes.values()))
+    return sum(map(math.prod, shapes.values())) * dtype.itemsize
+
+
+def _as_weight(description: ModelDescription, name: str, matrix: Tensor) -> Weight:
+    is_in_layer = name.startswith(f"{description.names.layers}.")
+    return DenseWeight(matrix.T if description.transposed and is_in_layer else matrix)
 
 
 class RandomTensors:
@@ -35,11 +51,18 @@ class RandomTensors:
 
     def __init__(self, checkpoint: Checkpoint, description: ModelDescription) -> None:
         self.is_tied = checkpoint.may_be_tied
+        self._description = description
         self._shapes = description.tensor_shapes()
         self._deviation = checkpoint.config.get_text_config().initializer_range
         torch.manual_seed(0)
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def size(self, dtype: torch.dtype) -> int:
+        return dense_size(self._description, dtype, self.is_tied)
+
+    def weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
+        return _as_weight(self._description, name, self.vector(name, device, dtype))
+
+    def vector(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(self._shapes[name], device=device, dtype=dtype)
         if name.endswith(".bias"):
             return tensor.zero_()
@@ -55,6 +78,7 @@ class StoredTensors:
     """
 
     def __init__(self, checkpoint: Checkpoint, description: ModelDescription) -> None:
+        self._description = description
         self._model = checkpoint.name
         self._files = TensorFiles(checkpoint.name)
         names = description.names
@@ -82,7 +106,13 @@ class StoredTensors:
         places += [*modules, self._prefix_of(head) + names.head]
         refusals.require_harmless(self._model, checkpoint.config, unused, places)
 
-    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def size(self, dtype: torch.dtype) -> int:
+        return dense_size(self._description, dtype, self.is_tied)
+
+    def weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
+        return _as_weight(self._description, name, self.vector(name, device, dtype))
+
+    def vector(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         key = self._key_of[name]
         tensor = self._files.read(key).to(device, dtype)
         refusals.require_finite(self._model, key, tensor)

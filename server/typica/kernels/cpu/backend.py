@@ -37,17 +37,16 @@ from typica.kernels.cpu.tile import PANEL_WIDTH
 from typica.kernels.interface import Kernels, Step
 from typica.kernels.operands import (
     BLOCK_SIZE,
-    Activation,
     Attention,
     Band,
     Batch,
+    Embeddings,
     KVCache,
     Linear,
     Norm,
     Penalties,
     RowStats,
 )
-from typica.kernels.weight import Weight
 
 _ACTIVATIONS = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH}
 _PAGE_BYTES = 4096
@@ -63,12 +62,11 @@ class CpuKernels(Kernels):
     replays = "programs"
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, quantize: bool = False
+        self, device: torch.device, dtype: torch.dtype, rounds_activations: bool = False
     ) -> None:
-        """With `quantize`, every linear layer but the head is rounded to int8."""
         super().__init__(device, dtype)
         self.recording: Recording | None = None
-        self._quantize = quantize
+        self._rounds_activations = rounds_activations
         self._threads = torch.get_num_threads()
         self._arena = Arena()
         self._pool = Pool()
@@ -84,17 +82,8 @@ class CpuKernels(Kernels):
             self.recording = None
         return partial(self._run, b"".join(recording.entries), self._threads)
 
-    def pack(
-        self,
-        weight: Weight,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        is_head: bool = False,
-    ) -> Linear:
-        linear = Linear(weight.dense(), bias, activation, gated)
-        return pack_linear(linear, self._arena, self._quantize and not is_head)
+    def pack(self, linear: Linear) -> Linear:
+        return pack_linear(linear, self._arena)
 
     def new_caches(
         self, groups: Sequence[Sequence[Attention]], blocks: int
@@ -114,7 +103,8 @@ class CpuKernels(Kernels):
         return caches
 
     @recordable
-    def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
+        assert isinstance(table, Tensor)
         return self._look_up(table, ids, scale, torch.float32)
 
     @recordable
@@ -134,7 +124,7 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         assert isinstance(linear, PackedLinear)
         dtype = self.dtype if linear.activation else torch.float32
-        out = self._pool.empty(x.shape[0], linear.outputs, dtype)
+        out = self._pool.empty(x.shape[0], linear.width, dtype)
         self._multiply(x, linear, 0.0, out)
         return out
 

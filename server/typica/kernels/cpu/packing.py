@@ -3,7 +3,7 @@
 A panel holds 32 outputs. `formats.py` describes the formats that it can have.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numba
@@ -52,28 +52,28 @@ class _Panels(NamedTuple):
 class PackedLinear(Linear):
     """The weight has a row for each panel, and the bias is `[panels, 32]`, float32."""
 
-    outputs: int = 0
+    weight: Tensor = field(kw_only=True)
+    width: int = 0
     format: Format = Format.PLAIN
     scales: Tensor | None = None
     remainders: Remainders | None = None
 
 
-def pack_linear(linear: Linear, arena: Arena, quantize: bool) -> PackedLinear:
+def pack_linear(linear: Linear, arena: Arena) -> PackedLinear:
     """Copies a dense layer into the arena, in the smallest format that is allowed."""
-    weight = linear.weight
+    weight = torch.cat([part.dense() for part in linear.parts]).to(
+        linear.parts[0].dense().dtype
+    )
     outputs = len(weight) // 2 if linear.gated else len(weight)
     rows = _rows_of_panels(outputs, linear.gated)
-    if quantize:
-        panels = _int8_panels(weight, rows, arena)
-    else:
-        compact = _compact_panels(weight, rows, arena)
-        panels = compact or _plain_panels(weight, rows, arena)
+    panels = _compact_panels(weight, rows, arena) or _plain_panels(weight, rows, arena)
     return PackedLinear(
+        parts=(),
         weight=panels.bits,
         bias=None if linear.bias is None else _gather(linear.bias.float(), rows),
         activation=linear.activation,
         gated=linear.gated,
-        outputs=outputs,
+        width=outputs,
         format=panels.format,
         scales=panels.scales,
         remainders=panels.remainders,
@@ -113,14 +113,6 @@ def _store_by_step(weights: Tensor, per_step: int, arena: Arena) -> Tensor:
 def _plain_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels:
     per_step = _WORD_BYTES // weight.itemsize
     return _Panels(Format.PLAIN, _store_by_step(_gather(weight, rows), per_step, arena))
-
-
-def _int8_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels:
-    weights = _gather(weight, rows)
-    scales = weights.abs().amax(-1).float().clamp(min=1e-30) / 127
-    integers = (weights / scales[..., None]).round_().to(torch.int8)
-    per_step = _WORD_BYTES // weight.itemsize
-    return _Panels(Format.INT8, _store_by_step(integers, per_step, arena), scales)
 
 
 def _compact_panels(weight: Tensor, rows: Array, arena: Arena) -> _Panels | None:

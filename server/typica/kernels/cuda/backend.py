@@ -16,10 +16,10 @@ from typica.kernels.cuda.graphs import GraphRecorder
 from typica.kernels.cuda.rows import keep_allowed, keep_between, penalise, row_stats
 from typica.kernels.interface import Kernels, Step
 from typica.kernels.operands import (
-    Activation,
     Attention,
     Band,
     Batch,
+    Embeddings,
     KVCache,
     Linear,
     Norm,
@@ -27,7 +27,6 @@ from typica.kernels.operands import (
     RowStats,
 )
 from typica.kernels.reference import ReferenceKernels
-from typica.kernels.weight import Weight
 
 
 class CudaKernels(Kernels):
@@ -56,23 +55,17 @@ class CudaKernels(Kernels):
     def capture(self, step: Step) -> Step:
         return step if self._recorder is None else self._recorder.capture(step)
 
-    def pack(
-        self,
-        weight: Weight,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gated: bool = False,
-        is_head: bool = False,
-    ) -> Linear:
-        return self._plain.pack(weight, bias, activation=activation, gated=gated)
+    def pack(self, linear: Linear) -> Linear:
+        return linear
 
     def new_caches(
         self, groups: Sequence[Sequence[Attention]], blocks: int
     ) -> list[list[KVCache]]:
         return self._plain.new_caches(groups, blocks)
 
-    def embed(self, table: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
+        if not isinstance(table, Tensor):
+            return self._plain.embed(table, ids, scale)
         return layers.embed(table, ids, scale)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -82,7 +75,7 @@ class CudaKernels(Kernels):
         return layers.add_and_norm(x, norm, update, self.dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        y = functional.linear(x, linear.weight, linear.bias)
+        y = functional.linear(x, linear.parts[0].dense(), linear.bias)
         if linear.activation is None:
             return y
         return layers.activate(y, linear.activation, linear.gated)

@@ -68,12 +68,13 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def logits(x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
     """Writes the output layer to `out`, with no rounding below float32."""
     rows = len(x)
-    vocab, width = head.weight.shape
+    weight = head.parts[0].dense()
+    vocab, width = weight.shape
     # Row tiles vary fastest, so those that share a slice of the weight find it in L2.
     grid = (triton.cdiv(rows, _LOGITS_ROWS), triton.cdiv(vocab, _LOGITS_TOKENS))
     _logits[grid](
         x,
-        head.weight,
+        weight,
         head.bias,
         out,
         soft_cap or None,

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from typica.kernels.check import Workload
 from typica.kernels.interface import Kernels
-from typica.kernels.operands import Attention, Batch
+from typica.kernels.operands import Attention, Batch, Linear
 from typica.kernels.weight import DenseWeight
 from typica.model.cache_layout import CacheLayout
 from typica.model.decoder import ForwardInputs, LayerInputs
@@ -122,9 +122,7 @@ class _Head(nn.Module):
 
     def __init__(self, head: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self.linear = kernels.pack(
-            DenseWeight(head.weight.data), head.bias, is_head=True
-        )
+        self.linear = kernels.pack(Linear([DenseWeight(head.weight.data)], head.bias))
         self._kernels = kernels
         self._vocab_size = head.out_features
 

@@ -1,0 +1,1 @@
+"""Reads a model, its config and its tokenizer from GGUF files."""
