@@ -37,6 +37,7 @@ docs: .venv/installed
 	$(BIN)/python -m docs.tables
 
 bench: .venv/installed
+	$(BIN)/python -m benchmarks.gguf_speed $(if $(TEXTS),--texts $(TEXTS))
 	$(BIN)/python -m benchmarks.peers $(if $(TEXTS),--texts $(TEXTS))
 
 bench-wide: .venv/installed

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import servers
 
 TYPICAL_P = 0.5
+LLAMA_CPP_PEER = Path(__file__).with_name("llama_cpp_peer.py")
 
 
 def over_http(server, *, has_typical=True):
@@ -73,16 +74,20 @@ def vllm(model, python):
         yield seconds
 
 
+def gguf_file(model, kind, python):
+    """Has llama.cpp make the file once, and keeps it beside its environment."""
+    path = python.parents[2] / "gguf" / f"{model.partition('/')[2]}-{kind}.gguf"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        command = [python, LLAMA_CPP_PEER, "write", model, kind, path]
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+    return path
+
+
 @contextmanager
-def llama_cpp(model, python, precision):
-    """In process, with no HTTP to pay for, and one stream only."""
-    command = [
-        python,
-        str(Path(__file__).with_name("llama_cpp_peer.py")),
-        model,
-        precision,
-        str(TYPICAL_P),
-    ]
+def llama_cpp(path, python):
+    """It runs in process, with no HTTP to pay for, and takes one stream only."""
+    command = [python, LLAMA_CPP_PEER, "time", path, str(TYPICAL_P)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:

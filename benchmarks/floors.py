@@ -31,16 +31,16 @@ class Machine:
     flops: float
 
     @classmethod
-    def measure(cls, device="cpu"):
-        data = torch.from_numpy(np.ones(2**28, np.float32)).to(
-            device
-        )  # NumPy asks for large pages
+    def measure(cls, device="cpu", *, int8=False):
+        """`flops` is the rate of a large product in bfloat16, or in int8."""
+        # NumPy asks for large pages.
+        data = torch.from_numpy(np.ones(2**28, np.float32)).to(device)
         size = 2048 if device == "cpu" else 8192
-        matrix = torch.randn(size, size, device=device).bfloat16()
-        return cls(
-            data.nbytes / best_seconds(data.sum),
-            2 * size**3 / best_seconds(lambda: matrix @ matrix.T, 30),
-        )
+        matrix = torch.randn(size, size, device=device).mul(20)
+        matrix = matrix.to(torch.int8 if int8 else torch.bfloat16)
+        multiply = torch._int_mm if int8 else torch.mm
+        product_seconds = best_seconds(lambda: multiply(matrix, matrix.T), 30)
+        return cls(data.nbytes / best_seconds(data.sum), 2 * size**3 / product_seconds)
 
     def at_best(self, other):
         return Machine(

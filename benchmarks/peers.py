@@ -57,8 +57,9 @@ def start_contenders(stack, environments):
         (False, "transformers"): contenders.transformers(MODEL),
     }
     if (python := environments / "llama/bin/python").exists():
-        starts[False, "llama.cpp"] = contenders.llama_cpp(MODEL, python, "BF16")
-        starts[True, "llama.cpp"] = contenders.llama_cpp(MODEL, python, "Q8_0")
+        for int8, kind in [(False, "BF16"), (True, "Q8_0")]:
+            path = contenders.gguf_file(MODEL, kind, python)
+            starts[int8, "llama.cpp"] = contenders.llama_cpp(path, python)
     if (python := environments / "vllm/bin/python").exists():
         starts[False, "vLLM"] = contenders.vllm(MODEL, python)
     return {key: stack.enter_context(start) for key, start in starts.items()}

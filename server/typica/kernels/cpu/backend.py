@@ -13,19 +13,24 @@ from typica.kernels.cpu.attention import AttentionJob, tasks_per_head
 from typica.kernels.cpu.band import BandJob
 from typica.kernels.cpu.buffers import Arena, Pool
 from typica.kernels.cpu.capture import Recording, recordable
+from typica.kernels.cpu.jobs import (
+    Epilogue,
+    activations_job,
+    address,
+    linear_job,
+    matrix,
+    norm_weights,
+    quantized_lookup_job,
+    records_shape,
+)
 from typica.kernels.cpu.layers import (
-    GELU_TANH,
-    NO_ACTIVATION,
     ROWS_PER_TASK,
-    SILU,
-    LinearJob,
     LookupJob,
     NormJob,
-    NormWeights,
 )
-from typica.kernels.cpu.memory import Matrix
-from typica.kernels.cpu.packing import PackedLinear, pack_linear
+from typica.kernels.cpu.packing import PackedLinear, PackedPart, pack_linear
 from typica.kernels.cpu.program import Operation
+from typica.kernels.cpu.quantized_panels import QuantizedPanels
 from typica.kernels.cpu.sampling import (
     AllowedJob,
     BetweenJob,
@@ -48,7 +53,6 @@ from typica.kernels.operands import (
     RowStats,
 )
 
-_ACTIVATIONS = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH}
 _PAGE_BYTES = 4096
 # Each thread's scratch memory has two floats a token for the band search, up to a
 # vocabulary of 8 million. Pages that are never touched cost nothing.
@@ -64,6 +68,7 @@ class CpuKernels(Kernels):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, rounds_activations: bool = False
     ) -> None:
+        """Quantized layers are much quicker if they may round their inputs to int8."""
         super().__init__(device, dtype)
         self.recording: Recording | None = None
         self._rounds_activations = rounds_activations
@@ -83,7 +88,7 @@ class CpuKernels(Kernels):
         return partial(self._run, b"".join(recording.entries), self._threads)
 
     def pack(self, linear: Linear) -> Linear:
-        return pack_linear(linear, self._arena)
+        return pack_linear(linear, self._arena, self._rounds_activations)
 
     def new_caches(
         self, groups: Sequence[Sequence[Attention]], blocks: int
@@ -104,8 +109,13 @@ class CpuKernels(Kernels):
 
     @recordable
     def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
-        assert isinstance(table, Tensor)
-        return self._look_up(table, ids, scale, torch.float32)
+        if isinstance(table, Tensor):
+            return self._look_up(table, ids, scale, torch.float32)
+        rows = ids.shape[0]
+        out = self._pool.empty(rows, table.inputs, torch.float32)
+        job = quantized_lookup_job(table, ids, scale, out)
+        self._submit(Operation.QUANTIZED_LOOKUP, rows, job)
+        return out
 
     @recordable
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -115,8 +125,8 @@ class CpuKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm, update: Tensor | None = None) -> Tensor:
         rows, width = x.shape
         out = self._pool.empty(rows, width, self.dtype)
-        weights = _norm_weights(norm)
-        job = NormJob(_matrix(x), _matrix(update), weights, _matrix(out), rows)
+        weights = norm_weights(norm)
+        job = NormJob(matrix(x), matrix(update), weights, matrix(out), rows)
         self._submit(Operation.NORM, _row_tasks(rows), job)
         return out
 
@@ -144,16 +154,16 @@ class CpuKernels(Kernels):
         queries = self._pool.empty(tokens * heads, attention.head_size, self.dtype)
         out = self._pool.empty(tokens, heads * attention.head_size, self.dtype)
         job = AttentionJob(
-            qkv=_matrix(qkv),
-            queries=_matrix(queries),
-            out=_matrix(out),
-            keys=_matrix(cache.keys),
-            values=_matrix(cache.values),
-            positions=_address(batch.positions),
-            rope_rows=_address(batch.rope_rows),
-            slot_mapping=_address(batch.slot_mapping),
-            query_starts=_address(batch.query_starts),
-            block_tables=_matrix(batch.block_tables),
+            qkv=matrix(qkv),
+            queries=matrix(queries),
+            out=matrix(out),
+            keys=matrix(cache.keys),
+            values=matrix(cache.values),
+            positions=address(batch.positions),
+            rope_rows=address(batch.rope_rows),
+            slot_mapping=address(batch.slot_mapping),
+            query_starts=address(batch.query_starts),
+            block_tables=matrix(batch.block_tables),
             tokens=tokens,
             sequences=sequences,
             kv_heads=attention.kv_heads,
@@ -161,9 +171,9 @@ class CpuKernels(Kernels):
             scale=attention.scale,
             window=attention.window,
             soft_cap=attention.soft_cap,
-            rope_table=_matrix(attention.rope_table),
-            query_norm=_norm_weights(attention.query_norm),
-            key_norm=_norm_weights(attention.key_norm),
+            rope_table=matrix(attention.rope_table),
+            query_norm=norm_weights(attention.query_norm),
+            key_norm=norm_weights(attention.key_norm),
         )
         self._submit(Operation.WRITE_CACHE, _row_tasks(tokens), job)
         tasks = attention.kv_heads * tasks_per_head(tokens, sequences, group)
@@ -173,30 +183,30 @@ class CpuKernels(Kernels):
     def row_stats(self, logits: Tensor, *, counts: bool = False) -> RowStats:
         rows = logits.shape[0]
         out = torch.empty(len(RowStats._fields), rows)
-        job = StatsJob(_matrix(logits), _matrix(out), counts)
+        job = StatsJob(matrix(logits), matrix(out), counts)
         self._submit(Operation.ROW_STATS, rows, job)
         return RowStats(*out.unbind())
 
     def penalise(self, logits: Tensor, penalties: Penalties) -> None:
-        job = PenaltyJob(_matrix(logits), *map(_address, penalties))
+        job = PenaltyJob(matrix(logits), *map(address, penalties))
         self._submit(Operation.PENALISE, len(penalties.rows), job)
 
     def keep_allowed(self, logits: Tensor, allowed: Tensor) -> None:
-        job = AllowedJob(_matrix(logits), _matrix(allowed))
+        job = AllowedJob(matrix(logits), matrix(allowed))
         self._submit(Operation.KEEP_ALLOWED, logits.shape[0], job)
 
     def keep_between(self, logits: Tensor, low: Tensor, high: Tensor) -> None:
-        job = BetweenJob(_matrix(logits), _address(low), _address(high))
+        job = BetweenJob(matrix(logits), address(low), address(high))
         self._submit(Operation.KEEP_BETWEEN, logits.shape[0], job)
 
     def keep_band(self, logits: Tensor, band: Band) -> None:
-        job = BandJob(_matrix(logits), *map(_address, band))
+        job = BandJob(matrix(logits), *map(address, band))
         self._submit(Operation.KEEP_BAND, logits.shape[0], job)
 
     def draw(
         self, logits: Tensor, keys: Tensor, temperature: Tensor, out: Tensor
     ) -> None:
-        job = DrawJob(_matrix(logits), *map(_address, (keys, temperature, out)))
+        job = DrawJob(matrix(logits), *map(address, (keys, temperature, out)))
         self._submit(Operation.DRAW, logits.shape[0], job)
 
     def _look_up(
@@ -204,32 +214,35 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         rows = ids.shape[0]
         out = self._pool.empty(rows, table.shape[1], dtype)
-        job = LookupJob(_matrix(table), _address(ids), scale, _matrix(out), rows)
+        job = LookupJob(matrix(table), address(ids), scale, matrix(out), rows)
         self._submit(Operation.LOOKUP, _row_tasks(rows), job)
         return out
 
     def _multiply(
         self, x: Tensor, linear: PackedLinear, soft_cap: float, out: Tensor
     ) -> None:
-        panels = linear.weight.shape[0]
-        starts, places, amounts = linear.remainders or (None, None, None)
-        job = LinearJob(
-            x=_matrix(x),
-            panels=_address(linear.weight),
-            panel_size=linear.weight.nbytes // panels,
-            format=linear.format,
-            remainder_starts=_address(starts),
-            remainder_places=_address(places),
-            remainder_amounts=_address(amounts),
-            scales=_address(linear.scales),
-            bias=_address(linear.bias),
-            activation=_ACTIVATIONS[linear.activation],
-            gated=linear.gated,
-            soft_cap=soft_cap,
-            out=_matrix(out),
-            rows=x.shape[0],
-        )
-        self._submit(Operation.LINEAR, panels, job)
+        activation = linear.activation
+        if linear.gated and len(linear.packed_parts) == 2:
+            gate, up = linear.packed_parts
+            gates = self._pool.empty(x.shape[0], linear.width, torch.float32)
+            self._multiply_part(x, gate, Epilogue(matrix(gates), activation))
+            self._multiply_part(x, up, Epilogue(matrix(out), gates=matrix(gates)))
+            return
+        rest = matrix(out)
+        for part in linear.packed_parts:
+            columns = rest._replace(width=part.width)
+            self._multiply_part(x, part, Epilogue(columns, activation, soft_cap))
+            rest = rest._replace(address=rest.address + part.width * rest.item_size)
+
+    def _multiply_part(self, x: Tensor, part: PackedPart, epilogue: Epilogue) -> None:
+        rows = x.shape[0]
+        records = None
+        if isinstance(part.panels, QuantizedPanels):
+            records = self._pool.empty(*records_shape(x, part.panels), torch.uint8)
+            preparation = activations_job(x, part.panels, records)
+            self._submit(Operation.ACTIVATIONS, _row_tasks(rows), preparation)
+        job = linear_job(x, part, records, epilogue)
+        self._submit(Operation.LINEAR, part.panels.bits.shape[0], job)
 
     def _submit(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
         entry = program.encode(operation, tasks, job)
@@ -254,21 +267,3 @@ def _cache_widths(layers: Sequence[Attention]) -> list[int]:
 
 def _row_tasks(rows: int) -> int:
     return math.ceil(rows / ROWS_PER_TASK)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _matrix(tensor: Tensor | None) -> Matrix:
-    if tensor is None:
-        return Matrix(0, 0, 0, 4)
-    item_size = tensor.itemsize
-    stride = tensor.stride(0) * item_size
-    return Matrix(tensor.data_ptr(), tensor.shape[1], stride, item_size)
-
-
-def _norm_weights(norm: Norm | None) -> NormWeights:
-    if norm is None:
-        return NormWeights(0, 0, 0.0)
-    return NormWeights(_address(norm.weight), _address(norm.bias), norm.eps)

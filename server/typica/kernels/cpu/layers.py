@@ -10,6 +10,7 @@ from typica.kernels.cpu.functions import gelu_tanh, silu, soft_capped
 from typica.kernels.cpu.memory import (
     Matrix,
     address_of,
+    call_address,
     first_lanes,
     float_matrix,
     load,
@@ -70,6 +71,17 @@ class NormJob(NamedTuple):
     rows: int
 
 
+class QuantizedProduct(NamedTuple):
+    """How to multiply by quantized panels. For dense ones, `function` is 0."""
+
+    function: int  # from `quantized_tile.py`
+    records: int  # the activations, from `activations.py`
+    tile_rows: int
+    tile_size: int  # of the records, in bytes
+    spans: int
+    span_blocks: int
+
+
 class LinearJob(NamedTuple):
     """A linear layer with its bias and activation. A task is one panel of weights.
 
@@ -79,6 +91,7 @@ class LinearJob(NamedTuple):
     x: Matrix
     panels: int
     panel_size: int  # in bytes
+    quantized: QuantizedProduct
     format: int
     # These three are the fields of `Remainders`, which only the compact format has.
     remainder_starts: int
@@ -89,6 +102,7 @@ class LinearJob(NamedTuple):
     activation: int
     gated: int
     soft_cap: float
+    gates: Matrix  # they multiply the result, where they have a job of their own
     out: Matrix
     rows: int
 
@@ -196,20 +210,26 @@ def _activate(job: LinearJob, y: Vector) -> Vector:
 @kernel
 def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
     """Computes one panel's outputs for every row, a tile of rows at a time."""
-    sums = float_matrix(scratch, PANEL_WIDTH)  # [TILE_ROWS, PANEL_WIDTH]
+    sums = float_matrix(scratch, PANEL_WIDTH)  # [tile rows, PANEL_WIDTH]
     address = job.panels + panel * job.panel_size
-    steps = job.x.width * job.x.item_size // STEP_SIZE
+    quantized = job.quantized
+    if quantized.function:
+        tile_rows = quantized.tile_rows
+        steps = quantized.spans * quantized.span_blocks
+    else:
+        tile_rows = TILE_ROWS
+        steps = job.x.width * job.x.item_size // STEP_SIZE
 
     # A single tile streams the panel from memory. Several tiles find it cached, and
     # each prefetches its share of the next panel.
-    tiles = ceil_div(job.rows, TILE_ROWS)
+    tiles = ceil_div(job.rows, tile_rows)
     prefetch_distance = _PREFETCH_DISTANCE if tiles == 1 else job.panel_size
     prefetch_address = address + prefetch_distance
     prefetch_stride = ceil_div(job.panel_size // steps, tiles)
 
-    for first_row in range(0, job.rows, TILE_ROWS):
-        rows = min(TILE_ROWS, job.rows - first_row)
-        x = submatrix(job.x, first_row, 0, job.x.width)
+    for tile in range(tiles):
+        first_row = tile * tile_rows
+        rows = min(tile_rows, job.rows - first_row)
         weights = Panel(
             address=address,
             steps=steps,
@@ -218,18 +238,48 @@ def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
             prefetch_address=prefetch_address,
             prefetch_stride=prefetch_stride,
         )
-        multiply(sums, x, rows, weights)
-        if job.remainder_starts:
-            _add_remainders(job, panel, x, rows, sums)
+        if quantized.function:
+            _multiply_quantized(quantized, sums, tile, rows, weights)
+        else:
+            x = submatrix(job.x, first_row, 0, job.x.width)
+            multiply(sums, x, rows, weights)
+            if job.remainder_starts:
+                _add_remainders(job, panel, x, rows, sums)
         prefetch_address += prefetch_stride * steps
-
         for row in range(rows):
-            out_row = first_row + row
-            left = _activate(job, _scale_and_add_bias(job, sums, row, panel, 0))
-            right = _scale_and_add_bias(job, sums, row, panel, LANES)
-            if job.gated:
-                store(job.out, out_row, panel * LANES, left * right)
-            else:
-                column = panel * PANEL_WIDTH
-                store(job.out, out_row, column, left)
-                store(job.out, out_row, column + LANES, _activate(job, right))
+            _write_row(job, sums, row, panel, first_row + row)
+
+
+@inline
+def _multiply_quantized(
+    product: QuantizedProduct, sums: Matrix, tile: int, rows: int, panel: Panel
+) -> None:
+    arguments = (
+        sums.address,
+        product.records + tile * product.tile_size,
+        rows,
+        panel.address,
+        product.spans,
+        product.span_blocks,
+        panel.prefetch_address,
+        panel.prefetch_stride,
+    )
+    call_address(product.function, arguments)
+
+
+@inline
+def _write_row(
+    job: LinearJob, sums: Matrix, row: int, panel: int, out_row: int
+) -> None:
+    left = _activate(job, _scale_and_add_bias(job, sums, row, panel, 0))
+    right = _scale_and_add_bias(job, sums, row, panel, LANES)
+    if job.gated:
+        store(job.out, out_row, panel * LANES, left * right)
+        return
+    right = _activate(job, right)
+    column = panel * PANEL_WIDTH
+    if job.gates.address:
+        left = left * load(job.gates, out_row, column)
+        right = right * load(job.gates, out_row, column + LANES)
+    store(job.out, out_row, column, left)
+    store(job.out, out_row, column + LANES, right)

@@ -103,6 +103,29 @@ def _scalar_accessors(scalar: types.Type, llvm: ir.Type) -> tuple[Any, Any]:
 read_float, write_float = _scalar_accessors(types.float32, ir.FloatType())
 read_int, write_int = _scalar_accessors(types.int32, I32)
 read_int16, write_int16 = _scalar_accessors(types.int16, I16)
+read_int8, _ = _scalar_accessors(types.int8, I8)
+
+
+@intrinsic
+def read_half(_: Any, address: Any, index: Any) -> Any:
+    """Reads a float16 as a float32."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
+        item = builder.gep(pointer(builder, address, ir.HalfType()), [index])
+        return builder.fpext(builder.load(item), ir.FloatType())
+
+    return lowered(types.float32, [types.int64, types.int64], emit)
+
+
+@intrinsic
+def store_low_bytes(_: Any, address: Any, words: Any) -> Any:
+    """Stores the lowest byte of each lane, side by side."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, words: ir.Value) -> None:
+        low_bytes = builder.trunc(words, lanes_of(I8))
+        builder.store(low_bytes, pointer(builder, address, low_bytes.type), align=1)
+
+    return lowered(types.void, [types.int64, WORDS], emit)
 
 
 def _emit_masked_load(
@@ -205,6 +228,18 @@ def nonzero_bytes(_: Any, address: Any, mask: Any) -> Any:
         return builder.bitcast(flags, I16)
 
     return lowered(MASK, [types.int64, MASK], emit)
+
+
+@intrinsic
+def call_address(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls the C function at `address` with a tuple of int64 arguments."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> ir.Value:
+        values = cgutils.unpack_tuple(builder, arguments)
+        signature = ir.FunctionType(I64, [I64] * len(values))
+        return builder.call(pointer(builder, address, signature), values)
+
+    return lowered(types.int64, [types.int64, arguments], emit)
 
 
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:

@@ -21,12 +21,19 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from typica.jit import cached_cfunc, cached_njit
-from typica.kernels.cpu import attention, band, cache_write, layers, sampling
-from typica.kernels.cpu.memory import CACHE_LINE, I64, pointer
+from typica.kernels.cpu import (
+    activations,
+    attention,
+    band,
+    cache_write,
+    layers,
+    quantized_lookup,
+    sampling,
+)
+from typica.kernels.cpu.memory import CACHE_LINE, I64, call_address, pointer
 from typica.kernels.cpu.vector import ceil_div, lowered
 from typica.kernels.operands import BLOCK_SIZE, NO_TOKEN
 
@@ -40,7 +47,18 @@ _STRUCT_CODES = {int: "q", float: "d"}
 
 _SPINS_BEFORE_YIELD = 20_000
 # The worker calls nothing in these files, so a change to them needs no recompile.
-_HOST_FILES = {"backend.py", "buffers.py", "capture.py", "packing.py"}
+_HOST_FILES = {
+    "backend.py",
+    "buffers.py",
+    "capture.py",
+    "dense_panels.py",
+    "jobs.py",
+    "packing.py",
+    "panel_rows.py",
+    "quantized_dots.py",
+    "quantized_panels.py",
+    "quantized_tile.py",
+}
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 # For each function, Numba optimises all that it calls over again, so a level of calls
@@ -52,7 +70,9 @@ class Operation(IntEnum):
     """Names the kernel that a job runs."""
 
     LOOKUP = auto()
+    QUANTIZED_LOOKUP = auto()
     NORM = auto()
+    ACTIVATIONS = auto()
     LINEAR = auto()
     WRITE_CACHE = auto()
     ATTEND = auto()
@@ -66,13 +86,7 @@ class Operation(IntEnum):
 
 def encode(operation: Operation, tasks: int, job: tuple[Any, ...]) -> bytes:
     """Returns a job's entry in a program. A program is its entries, joined."""
-    numbers: list[float] = []
-    for field in job:
-        if isinstance(field, tuple):
-            numbers.extend(field)
-        else:
-            numbers.append(field)
-    entry = _entry_layout(type(job)).pack(operation, tasks, *numbers)
+    entry = _entry_layout(type(job)).pack(operation, tasks, *_numbers_of(job))
     return entry.ljust(_ENTRY_SIZE)
 
 
@@ -82,6 +96,19 @@ def run(program: bytes, threads: int, scratch: int, scratch_size: int) -> None:
     `scratch` is the address of a buffer with `scratch_size` bytes for each thread.
     """
     _run_threads(_worker().address, program, threads, scratch, scratch_size)
+
+
+def _numbers_of(fields: tuple[Any, ...]) -> list[float]:
+    """Flattens a job. Any field of it that has tuples in it starts with one."""
+    numbers: list[float] = []
+    for field in fields:
+        if not isinstance(field, tuple):
+            numbers.append(field)
+        elif isinstance(field[0], tuple):
+            numbers += _numbers_of(field)
+        else:  # most are flat, and this is much quicker
+            numbers += field
+    return numbers
 
 
 @cache
@@ -141,24 +168,18 @@ def _fetch_add(_: Any, address: Any, amount: Any) -> Any:
     return lowered(types.int64, [types.int64, types.int64], emit)
 
 
-@intrinsic
-def _call_address(_: Any, address: Any, arguments: Any) -> Any:
-    """Calls the C function at `address` with a tuple of int64 arguments."""
-
-    def emit(builder: ir.IRBuilder, address: ir.Value, arguments: ir.Value) -> ir.Value:
-        values = cgutils.unpack_tuple(builder, arguments)
-        signature = ir.FunctionType(I64, [I64] * len(values))
-        return builder.call(pointer(builder, address, signature), values)
-
-    return lowered(types.int64, [types.int64, arguments], emit)
-
-
 @_inline_before_llvm
 def _run_task(operation: int, fields: int, task: int, scratch: int) -> None:
     if operation == Operation.LINEAR:
         layers.apply_panel(_decode(layers.LinearJob, fields), task, scratch)
     elif operation == Operation.LOOKUP:
         layers.look_up(_decode(layers.LookupJob, fields), task)
+    elif operation == Operation.QUANTIZED_LOOKUP:
+        lookup = _decode(quantized_lookup.QuantizedLookupJob, fields)
+        quantized_lookup.look_up_quantized(lookup, task)
+    elif operation == Operation.ACTIVATIONS:
+        inputs = _decode(activations.ActivationsJob, fields)
+        activations.prepare_activations(inputs, task, scratch)
     elif operation == Operation.NORM:
         layers.add_and_normalise(_decode(layers.NormJob, fields), task)
     elif operation == Operation.WRITE_CACHE:
@@ -262,12 +283,12 @@ def _run_threads(
     entries = np.int64(program_array.ctypes.data)
     counters = np.int64(counter_array.ctypes.data)
     if threads == 1:
-        _call_address(worker, (entries, jobs, counters, np.int64(0), threads, scratch))
+        call_address(worker, (entries, jobs, counters, np.int64(0), threads, scratch))
     else:
         for index in numba.prange(threads):
             thread = np.int64(index)
             own_scratch = scratch + thread * scratch_size
             arguments = (entries, jobs, counters, thread, threads, own_scratch)
-            _call_address(worker, arguments)
+            call_address(worker, arguments)
     # Reading the array keeps Numba from freeing it while the threads use its address.
     return counter_array[0, 0]

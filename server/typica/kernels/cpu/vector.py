@@ -26,6 +26,8 @@ _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = get_host_cpu_features()
 HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_VNNI = "+avx512vnni" in _FEATURES and "+avx512bw" in _FEATURES
 HAS_BF16 = "+avx512bf16" in _FEATURES
 
 Vector: TypeAlias = Any
