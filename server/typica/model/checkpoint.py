@@ -6,7 +6,6 @@ from typing import Any, Self
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from typica.errors import TypicaError
 from typica.load_errors import explained_failures, find_file
 
 
@@ -24,11 +23,6 @@ class Checkpoint:
         with explained_failures(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             configs = [config, config.get_text_config()]
-            if any(getattr(part, "quantization_config", None) for part in configs):
-                raise TypicaError(
-                    f"{name} is stored quantized, which Typica cannot read: choose the "
-                    "original checkpoint."
-                )
             # Only its end tokens are read. Its sampling settings would apply unseen.
             if not is_dummy and find_file(name, GENERATION_CONFIG_NAME):
                 configs.append(GenerationConfig.from_pretrained(name))
@@ -39,9 +33,10 @@ class Checkpoint:
     def quantization(self) -> dict[str, Any] | None:
         """The config's account of how the weights are quantized, if they are."""
         for part in (self.config, self.config.get_text_config()):
-            settings = getattr(part, "quantization_config", None)
-            if settings:
-                return settings
+            for field in ("quantization_config", "compression_config"):
+                settings = getattr(part, field, None)
+                if settings:
+                    return settings
         return None
 
     @property
