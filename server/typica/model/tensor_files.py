@@ -24,15 +24,29 @@ _FORMATS = [
     (WEIGHTS_NAME, WEIGHTS_INDEX_NAME),
 ]
 
+_SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+}
+
 
 class TensorFiles:
     """The tensors of a folder, or of a model on the hub, which this downloads."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, stem: str | None = None) -> None:
+        """If no file has a usual name, one named `stem` is looked for."""
+        self.model = model
         self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
         self._file_of: dict[str, str] = {}
         self._unpickled: dict[str, Tensor] = {}
-        for file in _weight_files(model):
+        for file in _weight_files(model, stem):
             if Path(file).suffix == ".safetensors":
                 self._add_safetensors(file)
             else:
@@ -50,7 +64,11 @@ class TensorFiles:
     def _add_safetensors(self, file: str) -> None:
         with safe_open(file, "pt") as tensors:
             for key in tensors.offset_keys():
-                self.shapes[key] = tuple(tensors.get_slice(key).get_shape())
+                entry = tensors.get_slice(key)
+                self.shapes[key] = tuple(entry.get_shape())
+                # For a rare dtype, mapping the tensor tells what torch calls it.
+                dtype = _SAFETENSORS_DTYPES.get(entry.get_dtype())
+                self.dtypes[key] = dtype or tensors.get_tensor(key).dtype
                 self._file_of[key] = file
 
     def _add_pickle(self, file: str) -> None:
@@ -58,11 +76,14 @@ class TensorFiles:
         tensors = torch.load(file, map_location="cpu", mmap=can_map, weights_only=True)
         for key, tensor in tensors.items():
             self.shapes[key] = tuple(tensor.shape)
+            self.dtypes[key] = tensor.dtype
             self._unpickled[key] = tensor
 
 
-def _weight_files(model: str) -> Iterable[str]:
-    for single_name, index_name in _FORMATS:
+def _weight_files(model: str, stem: str | None) -> Iterable[str]:
+    own_names = [f"{stem}.safetensors", f"{stem}.bin"] if stem else []
+    own_formats = [(name, f"{name}.index.json") for name in own_names]
+    for single_name, index_name in _FORMATS + own_formats:
         single_file = find_file(model, single_name)
         if single_file:
             return [single_file]

@@ -1,16 +1,26 @@
 """Gives the loader each tensor that a description names, from files or at random."""
 
+import logging
 import math
+from collections.abc import Iterable, Set
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from typica.errors import TypicaError
+from typica.kernels.quantized import CODE_BLOCK
 from typica.kernels.weight import DenseWeight, Weight
 from typica.model import refusals
 from typica.model.checkpoint import Checkpoint
-from typica.model.description import ModelDescription
+from typica.model.description import ModelDescription, Shape
+from typica.model.schemes.activation_scales import without_activation_scales
+from typica.model.schemes.choice import find_scheme
+from typica.model.schemes.layout import Matrix
+from typica.model.schemes.module import QuantizedModule, is_quantized
 from typica.model.tensor_files import TensorFiles
+
+logger = logging.getLogger(__name__)
 
 
 class TensorSource(Protocol):
@@ -21,7 +31,7 @@ class TensorSource(Protocol):
         """Whether the head is the embedding table."""
 
     def size(self, dtype: torch.dtype) -> int:
-        """Returns about the bytes that the model takes, if dense weights get `dtype`."""
+        """Returns about the model's bytes, if dense weights get `dtype`."""
 
     def weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
         """Returns a matrix as `[outputs, inputs]`, which has `dtype` if it is dense.
@@ -41,9 +51,12 @@ def dense_size(description: ModelDescription, dtype: torch.dtype, is_tied: bool)
     return sum(map(math.prod, shapes.values())) * dtype.itemsize
 
 
+def _is_transposed(description: ModelDescription, name: str) -> bool:
+    return description.transposed and name.startswith(f"{description.names.layers}.")
+
+
 def _as_weight(description: ModelDescription, name: str, matrix: Tensor) -> Weight:
-    is_in_layer = name.startswith(f"{description.names.layers}.")
-    return DenseWeight(matrix.T if description.transposed and is_in_layer else matrix)
+    return DenseWeight(matrix.T if _is_transposed(description, name) else matrix)
 
 
 class RandomTensors:
@@ -55,6 +68,8 @@ class RandomTensors:
         self._shapes = description.tensor_shapes()
         self._deviation = checkpoint.config.get_text_config().initializer_range
         torch.manual_seed(0)
+        if checkpoint.quantization:
+            logger.warning("Random weights are dense, though the config is quantized")
 
     def size(self, dtype: torch.dtype) -> int:
         return dense_size(self._description, dtype, self.is_tied)
@@ -74,42 +89,54 @@ class StoredTensors:
     """A checkpoint's own weights, whose names and shapes are all checked first.
 
     The text model's keys share a prefix, such as `model.` or `language_model.model.`.
-    Whatever lies beside them, such as a vision tower, is never read.
+    Whatever lies beside them, such as a vision tower, is never read. A quantized
+    matrix goes by the key that it would have if it were dense.
     """
 
     def __init__(self, checkpoint: Checkpoint, description: ModelDescription) -> None:
         self._description = description
         self._model = checkpoint.name
-        self._files = TensorFiles(checkpoint.name)
+        self._shapes = description.tensor_shapes()
+        self._scheme = find_scheme(checkpoint)
+        self._layouts = self._scheme.layouts() if self._scheme else []
+        stem = self._scheme.file_stem if self._scheme else None
+        self._files = TensorFiles(checkpoint.name, stem)
         names = description.names
-        expected = description.tensor_shapes()
         embeddings = f"{names.embeddings}.weight"
         head = f"{names.head}.weight"
 
-        prefix = self._prefix_of(f"{names.layers}.0.{names.mixer_norm}.weight")
-        self._key_of = {name: prefix + name for name in expected}
-        self._key_of[head] = self._prefix_of(head) + head
-        modules = {name.partition(".")[0] for name in expected}
-        unused = self._files.shapes.keys() - self._key_of.values()
+        prefix = self._prefix_of(f"{names.layers}.0.{names.mixer_norm}", ["weight"])
+        codes_names = [layout.codes_name for layout in self._layouts]
+        head_prefix = self._prefix_of(names.head, ["weight", *codes_names])
+        self._key_of = {name: prefix + name for name in self._shapes}
+        self._key_of[head] = head_prefix + head
+        self._quantized = self._find_quantized()
+        unused = self._unused_keys()
         if checkpoint.may_be_tied:
             self._tie(embeddings, head)
         self.is_tied = self._key_of[head] == self._key_of[embeddings]
 
-        for name, shape in expected.items():
-            key = self._key_of[name]
-            stored_shape = self._files.shapes.get(key)
-            if stored_shape is None:
-                raise refusals.missing_tensor(self._model, key)
-            if stored_shape != shape:
-                raise refusals.wrong_shape(self._model, key, stored_shape, shape)
+        for name, shape in self._shapes.items():
+            if self._key_of[name] not in self._quantized:
+                self._check_dense(self._key_of[name], shape)
+        modules = {name.partition(".")[0] for name in self._shapes}
         places = [prefix + module for module in modules]
-        places += [*modules, self._prefix_of(head) + names.head]
+        places += [*modules, head_prefix + names.head]
         refusals.require_harmless(self._model, checkpoint.config, unused, places)
+        self._log_expanded()
 
     def size(self, dtype: torch.dtype) -> int:
-        return dense_size(self._description, dtype, self.is_tied)
+        sizes = {
+            self._key_of[name]: math.prod(shape) * dtype.itemsize
+            for name, shape in self._shapes.items()
+        }
+        sizes |= {key: module.size(dtype) for key, module in self._quantized.items()}
+        return sum(sizes.values())
 
     def weight(self, name: str, device: torch.device, dtype: torch.dtype) -> Weight:
+        module = self._quantized.get(self._key_of[name])
+        if module is not None:
+            return module.read(device, dtype)
         return _as_weight(self._description, name, self.vector(name, device, dtype))
 
     def vector(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -118,19 +145,83 @@ class StoredTensors:
         refusals.require_finite(self._model, key, tensor)
         return tensor
 
-    def _prefix_of(self, name: str) -> str:
-        """Returns what the checkpoint puts before a name, if it has the name."""
-        keys = [key for key in self._files.shapes if f".{key}".endswith(f".{name}")]
-        return min(keys, key=len, default=name).removesuffix(name)
+    def _prefix_of(self, module: str, parts: Iterable[str]) -> str:
+        """Returns what the checkpoint puts before a module that has one of `parts`."""
+        endings = tuple(f".{module}.{part}" for part in parts)
+        keys = [key for key in self._files.shapes if f".{key}".endswith(endings)]
+        paths = [key.rpartition(".")[0] for key in keys]
+        return min(paths, key=len, default=module).removesuffix(module)
+
+    def _find_quantized(self) -> dict[str, QuantizedModule]:
+        """Each module's own tensors decide, whichever modules the settings list."""
+        found = {}
+        for name, key in self._key_of.items():
+            path = key.removesuffix(".weight")
+            is_matrix = len(self._shapes[name]) == 2
+            if is_matrix and is_quantized(self._files, path, self._layouts):
+                has_bias = f"{name.removesuffix('.weight')}.bias" in self._shapes
+                matrix = self._quantized_matrix(name)
+                found[key] = QuantizedModule(
+                    self._files, path, matrix, self._layouts, has_bias=has_bias
+                )
+        return found
+
+    def _quantized_matrix(self, name: str) -> Matrix:
+        rows, columns = self._shapes[name]
+        if not _is_transposed(self._description, name):
+            return Matrix(outputs=rows, inputs=columns)
+        if self._scheme and self._scheme.reads_transposed:
+            return Matrix(outputs=columns, inputs=rows)
+        raise TypicaError(
+            f"{self._model} has a quantized Conv1D layer ({self._key_of[name]}), which "
+            "Typica reads only from GPTQ and AWQ: choose the original checkpoint."
+        )
+
+    def _unused_keys(self) -> Set[str]:
+        unused = self._files.shapes.keys() - self._key_of.values()
+        for module in self._quantized.values():
+            unused.difference_update(module.keys)
+        return without_activation_scales(unused) if self._scheme else unused
 
     def _tie(self, embeddings: str, head: str) -> None:
         """Lets one tensor serve as both, unless both are stored and they differ."""
         embeddings_key = self._key_of[embeddings]
         head_key = self._key_of[head]
         files = self._files
-        if head_key not in files.shapes:
+        stored = files.shapes.keys() | self._quantized.keys()
+        are_dense = self._quantized.keys().isdisjoint([embeddings_key, head_key])
+        if head_key not in stored:
             self._key_of[head] = embeddings_key
-        elif embeddings_key not in files.shapes:
+        elif embeddings_key not in stored:
             self._key_of[embeddings] = head_key
-        elif torch.equal(files.read(embeddings_key), files.read(head_key)):
+        elif are_dense and torch.equal(
+            files.read(embeddings_key), files.read(head_key)
+        ):
             self._key_of[head] = embeddings_key
+
+    def _check_dense(self, key: str, shape: Shape) -> None:
+        stored_shape = self._files.shapes.get(key)
+        if stored_shape is None:
+            raise refusals.missing_tensor(self._model, key)
+        if stored_shape != shape:
+            raise refusals.wrong_shape(self._model, key, stored_shape, shape)
+        dtype = self._files.dtypes[key]
+        if not dtype.is_floating_point:
+            raise TypicaError(
+                f"{self._model} has {key} as {dtype}, and its config.json does not say "
+                "how that is quantized: choose the original checkpoint."
+            )
+
+    def _log_expanded(self) -> None:
+        keys = [
+            key for key, module in self._quantized.items() if not module.stays_packed
+        ]
+        if keys:
+            logger.warning(
+                "Expanding %d of %d quantized weights to full size, such as %s: their "
+                "inputs or groups are no multiple of %d",
+                len(keys),
+                len(self._quantized),
+                keys[0],
+                CODE_BLOCK,
+            )

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from typica.load_errors import explained_failures
 from typica.model import refusals
 from typica.model.checkpoint import Checkpoint
+from typica.model.schemes.choice import require_unquantized
 
 
 def load_model(
@@ -17,6 +18,7 @@ def load_model(
     """The weights go straight to the device."""
     name = checkpoint.name
     with explained_failures(name):
+        require_unquantized(checkpoint)
         outline = _build(checkpoint, torch.device("meta"), dtype)
         size = sum(weight.nbytes for weight in outline.parameters())
         refusals.require_room(name, size, device)
