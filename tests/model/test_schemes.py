@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 
+from tests.conftest import needs_simulation
 from tests.engine import driving
 from tests.model.scheme_writers import (
     AWQ,
@@ -430,3 +431,21 @@ def test_a_wrong_value_is_refused(tmp_path, writer, name, change, cause):
     message = refusal(tmp_path)
     assert cause in message
     assert DOWN in message
+
+
+@pytest.mark.cuda
+@needs_simulation
+@pytest.mark.parametrize(
+    "scheme", ["gptq 3 bits", "awq", "fp8 by block", "w4a16 zero points", "w8a8"]
+)
+def test_a_weight_is_unpacked_on_the_gpu(tmp_path, scheme):
+    from tests.simulated_cuda.runtime import simulated_cuda
+
+    expected = save_quantized(tmp_path, PACKED[scheme]).get_submodule(DOWN).weight
+    source = source_of(tmp_path)
+    name = "layers.1.mlp.down_proj.weight"
+    with simulated_cuda() as device, torch.inference_mode():
+        weight = source.weight(name, torch.device("cuda", 0), torch.float16)
+        assert weight.planes[0].is_cuda
+        assert torch.equal(weight.dense().cpu(), expected)
+        assert not device.faults

@@ -98,7 +98,7 @@ class GPTQ(Scheme):
     adapter: None = None
 
     def layouts(self) -> list[Layout]:
-        overrides = filter(None, (self.dynamic or {}).values())
+        overrides = [entry for entry in (self.dynamic or {}).values() if entry]
         return [
             GPTQLayout(
                 bits=override.bits or self.bits,
