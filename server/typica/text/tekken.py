@@ -11,10 +11,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 _WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_REGEX = "|".join(
+LOWER_CASE_WORD = f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+"
+CAPITALIZED_WORD = f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*"
+TEKKEN_REGEX = "|".join(
     [
-        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+",
-        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*",
+        LOWER_CASE_WORD,
+        CAPITALIZED_WORD,
         r"\p{N}",
         r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
         r"\s*[\r\n]+",
@@ -34,7 +36,7 @@ def fix_mistral_regex(tokenizer: PreTrainedTokenizerFast) -> None:
     """
     if _has_tekken_vocabulary(tokenizer) or _is_flagged_and_splits_wrongly(tokenizer):
         steps = [
-            pre_tokenizers.Split(Regex(_TEKKEN_REGEX), behavior="isolated"),
+            pre_tokenizers.Split(Regex(TEKKEN_REGEX), behavior="isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
