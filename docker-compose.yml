@@ -27,6 +27,7 @@ x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
   # Each of these is passed on if it is set, in the shell or in .env.
   OMP_NUM_THREADS:
+  TYPICA_TOKENIZER:
   TYPICA_DTYPE:
   TYPICA_QUANTIZATION:
   TYPICA_MAX_NUM_SEQS:

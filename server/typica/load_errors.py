@@ -62,8 +62,9 @@ def explained_lack_of_memory(model: str) -> Iterator[None]:
 def _explain(model: str, error: BaseException) -> str:
     text = str(error)
     if _was_caused_by(error, GatedRepoError):
+        repo, _, _ = model.partition(":")
         return (
-            f"{model} is gated: ask for access at https://huggingface.co/{model}, and "
+            f"{repo} is gated: ask for access at https://huggingface.co/{repo}, and "
             "set HF_TOKEN."
         )
     if _was_caused_by(error, RepositoryNotFoundError, HFValidationError):
@@ -83,6 +84,8 @@ def _explain(model: str, error: BaseException) -> str:
         )
     if Path(model).is_dir():
         suspects = "that the folder holds a whole checkpoint"
+    elif Path(model).is_file():
+        suspects = "that the file is not corrupt"
     else:
         suspects = "the name, HF_TOKEN and the network"
     reason = text.strip().partition("\n")[0] or type(error).__name__

@@ -46,7 +46,8 @@ def run_server(
 
     from_engine = startup_messages(link)
     next(from_engine)  # Nothing is downloaded until the device is known to work.
-    tokenizer = load_tokenizer(settings.model, dummy=settings.load_format == "dummy")
+    is_dummy = settings.load_format == "dummy"
+    tokenizer = load_tokenizer(settings.tokenizer or settings.model, dummy=is_dummy)
     limits = next(from_engine)
 
     server = _Server(Service(settings, tokenizer, template, presets, limits))

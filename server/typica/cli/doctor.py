@@ -32,5 +32,6 @@ def doctor(**options: Any) -> None:
     raise typer.Exit(1)
 
 
-_OPTIONS = [name for name in EngineConfig.model_fields if name != "load_format"]
+_LEFT_OUT = ("load_format", "tokenizer")
+_OPTIONS = [name for name in EngineConfig.model_fields if name not in _LEFT_OUT]
 doctor.__signature__ = signature_for(_OPTIONS)  # type: ignore[attr-defined]

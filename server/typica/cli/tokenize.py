@@ -55,7 +55,7 @@ class Segmentation:
 
 
 Model = Annotated[
-    str, typer.Argument(help="A model's name on the Hugging Face Hub, or a folder.")
+    str, typer.Argument(help="A name on the Hugging Face hub, a folder or a GGUF file.")
 ]
 TextFile = Annotated[
     Path,

@@ -11,7 +11,11 @@ class EngineConfig(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, allow_inf_nan=False)
 
     model: str
-    """A name on the Hugging Face hub, or a folder."""
+    """A name on the Hugging Face hub, a folder or a GGUF file. OWNER/REPO:Q4_K_M picks
+    one of a repo's GGUF files.
+    """
+    tokenizer: str | None = None
+    """A model whose tokenizer and chat template are used in place of MODEL's."""
     device: str = "auto"
     """A torch device, such as cpu or cuda:1."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

@@ -120,7 +120,8 @@ def serve(link: socket.socket, config: EngineConfig) -> None:
     try:
         device_choice = find_device(config)
         link.sendall(frame(DeviceFound()))
-        tokenizer = load_tokenizer(config.model, dummy=config.load_format == "dummy")
+        is_dummy = config.load_format == "dummy"
+        tokenizer = load_tokenizer(config.tokenizer or config.model, dummy=is_dummy)
         engine = start_engine(config, tokenizer, device_choice)
     except TypicaError as error:
         link.sendall(frame(error))

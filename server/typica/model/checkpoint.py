@@ -6,21 +6,29 @@ from typing import Any, Self
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from typica.gguf_files.model_file import GgufFile
+from typica.gguf_files.tokens import TokenList
 from typica.load_errors import explained_failures, find_file
+from typica.model.gguf.config import read_config
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder or a model on the hub, with its config."""
+    """A folder, a GGUF file or a model on the hub, with its config."""
 
     name: str
     config: PreTrainedConfig
     end_ids: frozenset[int]  # the tokens that end a reply
     is_dummy: bool = False  # whether random weights are to stand in for its own
+    gguf: GgufFile | None = None
 
     @classmethod
     def open(cls, name: str, *, is_dummy: bool = False) -> Self:
         with explained_failures(name):
+            gguf = GgufFile.find(name)
+            if gguf:
+                end_ids = TokenList(gguf.metadata).end_ids()
+                return cls(name, read_config(gguf), end_ids, is_dummy, gguf)
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             configs = [config, config.get_text_config()]
             # Only its end tokens are read. Its sampling settings would apply unseen.

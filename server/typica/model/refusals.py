@@ -29,15 +29,28 @@ _NEEDLESS_TENSORS = (
 )
 # Each layer for multi-token prediction (MTP) in DeepSeek and GLM has this tensor.
 _MTP_TENSOR = ".eh_proj.weight"
+# Weights that take more of the free memory than this leave little for a context.
+_WEIGHTS_SHARE = 0.75
 
 
-def require_room(model: str, size: int, device: torch.device) -> None:
+def require_room(
+    model: str, size: int, device: torch.device, file_size: int | None = None
+) -> None:
+    """With the size of a GGUF file, the refusal says how large a file would fit."""
     spare = spare_memory(device)
-    if size > spare:
-        raise TypicaError(
-            f"{model} needs {size / GB:.1f} GB and {device} has {spare / GB:.1f} GB "
-            "free: free some memory, or choose a smaller model or --dtype."
+    if size <= spare:
+        return
+    remedy = "choose a smaller model or --dtype"
+    if file_size:
+        fitting_size = file_size * _WEIGHTS_SHARE * max(spare, 0) / size
+        remedy = (
+            f"choose a file of at most {fitting_size / GB:.1f} GB, which leaves room "
+            "for the KV cache"
         )
+    raise TypicaError(
+        f"{model} needs {size / GB:.1f} GB and {device} has {spare / GB:.1f} GB "
+        f"free: free some memory, or {remedy}."
+    )
 
 
 def missing_tensor(model: str, key: str) -> TypicaError:

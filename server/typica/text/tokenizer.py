@@ -6,13 +6,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from typica.errors import TypicaError
+from typica.gguf_files.model_file import GgufFile
 from typica.load_errors import explained_failures, find_file
 from typica.logs import drop_handled_warnings
+from typica.text.gguf.tokenizer import gguf_tokenizer
 from typica.text.tekken import fix_mistral_regex
 
 
 def load_tokenizer(model: str, *, dummy: bool = False) -> PreTrainedTokenizerFast:
-    """Loads the tokenizer of a folder or a hub model, and repairs its known faults.
+    """Loads the tokenizer of a folder, GGUF file or hub model, and repairs its faults.
 
     With `dummy`, a folder that has no tokenizer files gets `byte_tokenizer()`.
     """
@@ -20,12 +22,8 @@ def load_tokenizer(model: str, *, dummy: bool = False) -> PreTrainedTokenizerFas
         return byte_tokenizer()
     drop_handled_warnings()
     with explained_failures(model):
-        _refuse_tekken_alone(model)
-        tokenizer = _load_fast_tokenizer(model)
-        if _loses_spaces(tokenizer):
-            # Some versions of transformers obey a wrong `tokenizer_class`. The generic
-            # class follows the rules in tokenizer.json.
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+        gguf = GgufFile.find(model)
+        tokenizer = gguf_tokenizer(gguf) if gguf else _load_from_checkpoint(model)
     fix_mistral_regex(tokenizer)
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
@@ -42,8 +40,19 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
 
 
+def _load_from_checkpoint(model: str) -> PreTrainedTokenizerFast:
+    _refuse_tekken_alone(model)
+    tokenizer = _load_fast_tokenizer(model)
+    if _loses_spaces(tokenizer):
+        # Some versions of transformers obey a wrong `tokenizer_class`. The generic
+        # class follows the rules in tokenizer.json.
+        return PreTrainedTokenizerFast.from_pretrained(model)
+    return tokenizer
+
+
 def _is_folder_without_tokenizer(path: Path) -> bool:
-    return path.is_dir() and not any(path.glob("tokenizer*"))
+    holders = [*path.glob("tokenizer*"), *path.glob("*.gguf")]
+    return path.is_dir() and not holders
 
 
 def _refuse_tekken_alone(model: str) -> None:

@@ -15,78 +15,82 @@ from typica.kernels.bit_fields import unpack_fields
 from typica.kernels.quantized import INT8, Coding, GroupValues, QuantizedWeight
 
 _NON_LINEAR = Coding(bits=4, table=tuple(IQ4_NL.kvalues))
-_DOUBLED_FP4 = Coding(bits=4, table=tuple(MXFP4.kvalues))
+DOUBLED_FP4 = Coding(bits=4, table=tuple(MXFP4.kvalues))
 
 
 def _q4_0(blocks: Tensor) -> QuantizedWeight:
     scale, nibbles = blocks.split([2, 16], dim=-1)
-    return _weight(Coding(4, zero=8), unpack_fields(nibbles, 4, 16), _values(scale))
+    return packed_weight(
+        Coding(4, zero=8), unpack_fields(nibbles, 4, 16), group_values(scale)
+    )
 
 
 def _q4_1(blocks: Tensor) -> QuantizedWeight:
     scale, offset, nibbles = blocks.split([2, 2, 16], dim=-1)
     codes = unpack_fields(nibbles, 4, 16)
-    return _weight(Coding(4), codes, _values(scale), _values(offset))
+    return packed_weight(Coding(4), codes, group_values(scale), group_values(offset))
 
 
 def _q5_0(blocks: Tensor) -> QuantizedWeight:
     scale, high, low = blocks.split([2, 4, 16], dim=-1)
     codes = unpack_fields(low, 4, 16) | unpack_fields(high, 1, 1) << 4
-    return _weight(Coding(5, zero=16), codes, _values(scale))
+    return packed_weight(Coding(5, zero=16), codes, group_values(scale))
 
 
 def _q5_1(blocks: Tensor) -> QuantizedWeight:
     scale, offset, high, low = blocks.split([2, 2, 4, 16], dim=-1)
     codes = unpack_fields(low, 4, 16) | unpack_fields(high, 1, 1) << 4
-    return _weight(Coding(5), codes, _values(scale), _values(offset))
+    return packed_weight(Coding(5), codes, group_values(scale), group_values(offset))
 
 
 def _q8_0(blocks: Tensor) -> QuantizedWeight:
     scale, signed = blocks.split([2, 32], dim=-1)
-    return _weight(INT8, signed ^ 0x80, _values(scale))
+    return packed_weight(INT8, signed ^ 0x80, group_values(scale))
 
 
 def _q2_k(blocks: Tensor) -> QuantizedWeight:
     fine, pairs, scale, minimum = blocks.split([16, 64, 2, 2], dim=-1)
-    scales = _values(scale, fine & 0xF)
-    offsets = _values(minimum, -(fine >> 4))
-    return _weight(Coding(2), unpack_fields(pairs, 2, 32), scales, offsets)
+    scales = group_values(scale, fine & 0xF)
+    offsets = group_values(minimum, -(fine >> 4))
+    return packed_weight(Coding(2), unpack_fields(pairs, 2, 32), scales, offsets)
 
 
 def _q3_k(blocks: Tensor) -> QuantizedWeight:
     high, low, fine_low, fine_high, scale = blocks.split([32, 64, 8, 4, 2], dim=-1)
     codes = unpack_fields(low, 2, 32) | unpack_fields(high, 1, 32) << 2
     fine = unpack_fields(fine_low, 4, 8) | unpack_fields(fine_high, 2, 4) << 4
-    return _weight(Coding(3, zero=4), codes, _values(scale, fine - 32))
+    return packed_weight(Coding(3, zero=4), codes, group_values(scale, fine - 32))
 
 
 def _q4_k(blocks: Tensor) -> QuantizedWeight:
     header, nibbles = blocks.split([16, 128], dim=-1)
-    return _weight(Coding(4), unpack_fields(nibbles, 4, 32), *_k_header(header))
+    return packed_weight(Coding(4), unpack_fields(nibbles, 4, 32), *_k_header(header))
 
 
 def _q5_k(blocks: Tensor) -> QuantizedWeight:
     header, high, low = blocks.split([16, 32, 128], dim=-1)
     codes = unpack_fields(low, 4, 32) | unpack_fields(high, 1, 32) << 4
-    return _weight(Coding(5), codes, *_k_header(header))
+    return packed_weight(Coding(5), codes, *_k_header(header))
 
 
 def _q6_k(blocks: Tensor) -> QuantizedWeight:
     low, high, fine, scale = blocks.split([128, 64, 16, 2], dim=-1)
     codes = unpack_fields(low, 4, 64) | unpack_fields(high, 2, 32) << 4
-    return _weight(Coding(6, zero=32), codes, _values(scale, fine))
+    return packed_weight(Coding(6, zero=32), codes, group_values(scale, fine))
 
 
 def _iq4_nl(blocks: Tensor) -> QuantizedWeight:
     scale, nibbles = blocks.split([2, 16], dim=-1)
-    return _weight(_NON_LINEAR, unpack_fields(nibbles, 4, 16), _values(scale))
+    return packed_weight(
+        _NON_LINEAR, unpack_fields(nibbles, 4, 16), group_values(scale)
+    )
 
 
 def _iq4_xs(blocks: Tensor) -> QuantizedWeight:
     scale, fine_high, fine_low, nibbles = blocks.split([2, 2, 4, 128], dim=-1)
     fine = unpack_fields(fine_low, 4, 1) | unpack_fields(fine_high, 2, 1) << 4
-    return _weight(
-        _NON_LINEAR, unpack_fields(nibbles, 4, 16), _values(scale, fine - 32)
+    return packed_weight(
+        _NON_LINEAR, unpack_fields(nibbles, 4, 16), group_values(scale, fine - 32)
     )
 
 
@@ -94,7 +98,9 @@ def _mxfp4(blocks: Tensor) -> QuantizedWeight:
     exponent, nibbles = blocks.split([1, 16], dim=-1)
     # The bias is 127, and one more halves the doubled levels. A bfloat16 holds it.
     scales = torch.exp2(exponent.flatten(1).double() - 128).bfloat16()
-    return _weight(_DOUBLED_FP4, unpack_fields(nibbles, 4, 16), GroupValues(scales))
+    return packed_weight(
+        DOUBLED_FP4, unpack_fields(nibbles, 4, 16), GroupValues(scales)
+    )
 
 
 READERS: dict[Type, Callable[[Tensor], QuantizedWeight]] = {
@@ -125,10 +131,10 @@ def _k_header(header: Tensor) -> tuple[GroupValues, GroupValues]:
     last_minima = (rest >> 4) | (first_minima >> 6 << 4)
     fine_scales = torch.cat([first_scales & 0x3F, last_scales], dim=-1)
     fine_minima = torch.cat([first_minima & 0x3F, last_minima], dim=-1)
-    return _values(scale, fine_scales), _values(minimum, -fine_minima)
+    return group_values(scale, fine_scales), group_values(minimum, -fine_minima)
 
 
-def _values(half: Tensor, fine: Tensor | None = None) -> GroupValues:
+def group_values(half: Tensor, fine: Tensor | None = None) -> GroupValues:
     """Takes the two bytes of each float16, and fine values in two's complement."""
     coarse = half.contiguous().view(torch.float16).flatten(1)
     return GroupValues(
@@ -136,7 +142,7 @@ def _values(half: Tensor, fine: Tensor | None = None) -> GroupValues:
     )
 
 
-def _weight(
+def packed_weight(
     coding: Coding,
     codes: Tensor,
     scales: GroupValues,

@@ -1,0 +1,1 @@
+"""Finds GGUF files, and reads their headers. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Builds a tokenizer from the metadata of a GGUF file."""
