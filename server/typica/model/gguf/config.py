@@ -38,7 +38,7 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
     if layers > len(file.tensors):
         raise settings.refusal("block_count", f"is {layers}, more than its tensors")
 
-    fields = {
+    fields: Fields = {
         "vocab_size": file.tensors[_EMBEDDINGS].shape[0],
         "hidden_size": settings.count("embedding_length"),
         "num_hidden_layers": layers,
