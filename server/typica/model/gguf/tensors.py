@@ -14,7 +14,6 @@ from typica.errors import TypicaError
 from typica.gguf_files.errors import corrupt, quoted
 from typica.gguf_files.header import TensorInfo
 from typica.gguf_files.model_file import GgufFile
-from typica.kernels.device_memory import GB
 from typica.kernels.quantized import QuantizedWeight
 from typica.kernels.weight import DenseWeight, Weight
 from typica.model import refusals
@@ -32,6 +31,7 @@ _PACKERS = READERS | WIDENERS
 # Unpacking takes several bytes for each weight, so a matrix goes through in slices.
 _SLICE_WEIGHTS = 2**22
 _RANDOM_DEVIATION = 0.02
+_MB = 2**20
 
 
 class GgufTensors:
@@ -148,10 +148,10 @@ class GgufTensors:
         if Type.NVFP4 in types:
             loss = "and rounds an NVFP4 scale that is under an eighth of its neighbour"
         logger.info(
-            "Widening %s takes %.2f GB of memory for %.2f GB of the file, %s",
+            "Widening %s takes %.0f MB of memory for %.0f MB of the file, %s",
             ", ".join(sorted(ggml_type.name for ggml_type in types)),
-            sum(map(_packed_size, widened)) / GB,
-            sum(info.nbytes for info in widened) / GB,
+            sum(map(_packed_size, widened)) / _MB,
+            sum(info.nbytes for info in widened) / _MB,
             loss,
         )
 
