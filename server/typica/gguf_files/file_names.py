@@ -8,8 +8,8 @@ from typica.errors import TypicaError
 SUFFIX = ".gguf"
 
 _PART = re.compile(r"-(?P<number>\d{5})-of-\d{5}\.gguf$")
-# Repos keep vision projectors, and the quantizer's statistics, beside their models.
-_COMPANION = re.compile(r"\bmmproj|\bimatrix\.gguf$", re.IGNORECASE)
+# Repos keep vision projectors beside their models, with this in the name.
+_PROJECTOR = re.compile("mmproj", re.IGNORECASE)
 
 
 def part_name(name: str, number: int, count: int) -> str | None:
@@ -23,7 +23,7 @@ def models_among(paths: Iterable[str]) -> list[str]:
     """Returns one path for each GGUF model: its only file, or its lowest part."""
     models: dict[str, str] = {}
     for path in sorted(paths):
-        if path.endswith(SUFFIX) and not _COMPANION.search(path):
+        if path.endswith(SUFFIX) and not _PROJECTOR.search(path):
             models.setdefault(_stem(path), path)
     return list(models.values())
 
