@@ -143,7 +143,7 @@ def test_a_quantized_file_matches_its_expansion(tmp_path, monkeypatch):
     config = tiny_config("llama", hidden_size=256, intermediate_size=256)
     packed = contents_of(random_model(config))
     expanded = contents_of(random_model(config))
-    types = iter([Type.Q4_K, Type.Q6_K, Type.IQ2_S, Type.Q8_0] * 4)
+    types = iter([Type.Q4_K, Type.Q6_K, Type.IQ3_XXS, Type.Q8_0] * 4)
     for name, tensor in packed.tensors.items():
         if tensor.ndim == 2:
             ggml_type = next(types)

@@ -129,7 +129,8 @@ def _trits(data: Tensor, count: int) -> list[Tensor]:
 
 def _words(data: Tensor, size: int) -> Tensor:
     """Reads each `size` bytes as an unsigned number."""
-    signed = data.contiguous().view(torch.int16 if size == 2 else torch.int32)
+    aligned = data.clone(memory_format=torch.contiguous_format)
+    signed = aligned.view(torch.int16 if size == 2 else torch.int32)
     return signed.long() & (2 ** (8 * size) - 1)
 
 
