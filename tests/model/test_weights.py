@@ -325,3 +325,13 @@ def test_a_loaded_model_no_longer_depends_on_its_files(tmp_path):
     with file.open("r+b") as opened:
         opened.write(bytes(file.stat().st_size))
     assert torch.equal(driving.logits_of(decoder, TOKENS), expected)
+
+
+def test_another_part_with_the_same_names_is_not_taken_for_the_text_model(tmp_path):
+    expected = logits(save_tiny_model(tmp_path, tie_word_embeddings=True))
+    extras = {
+        "mtp.layers.0.input_layernorm.weight": torch.ones(64),
+        "mtp.lm_head.weight": torch.ones(259, 64),
+    }
+    change_weights(tmp_path, lambda weights: weights | extras)
+    assert torch.equal(logits(tmp_path), expected)

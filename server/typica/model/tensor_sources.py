@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from typing import Protocol
 
 import torch
@@ -105,9 +105,8 @@ class StoredTensors:
         embeddings = f"{names.embeddings}.weight"
         head = f"{names.head}.weight"
 
-        prefix = self._prefix_of(f"{names.layers}.0.{names.mixer_norm}", ["weight"])
-        codes_names = [layout.codes_name for layout in self._layouts]
-        head_prefix = self._prefix_of(names.head, ["weight", *codes_names])
+        prefix = self._text_prefix()
+        head_prefix = self._head_prefix(prefix)
         self._key_of = {name: prefix + name for name in self._shapes}
         self._key_of[head] = head_prefix + head
         self._quantized = self._find_quantized()
@@ -145,12 +144,33 @@ class StoredTensors:
         refusals.require_finite(self._model, key, tensor)
         return tensor
 
-    def _prefix_of(self, module: str, parts: Iterable[str]) -> str:
-        """Returns what the checkpoint puts before a module that has one of `parts`."""
-        endings = tuple(f".{module}.{part}" for part in parts)
-        keys = [key for key in self._files.shapes if f".{key}".endswith(endings)]
-        paths = [key.rpartition(".")[0] for key in keys]
-        return min(paths, key=len, default=module).removesuffix(module)
+    def _text_prefix(self) -> str:
+        """Returns what the checkpoint puts before the names of the text model.
+
+        Other parts, such as an MTP head, may have layers of the same names too.
+        """
+        names = self._description.names
+        first_norm = f"{names.layers}.0.{names.mixer_norm}.weight"
+        keys = self._files.shapes
+        first_norms = [key for key in keys if f".{key}".endswith(f".{first_norm}")]
+        prefixes = [key.removesuffix(first_norm) for key in first_norms]
+
+        def fit(prefix: str) -> int:
+            shapes = self._shapes.items()
+            return sum(keys.get(prefix + name) == shape for name, shape in shapes)
+
+        return max(sorted(prefixes, key=len), key=fit, default="")
+
+    def _head_prefix(self, text_prefix: str) -> str:
+        """The head lies beside the text model, or beside a module that holds it."""
+        head = self._description.names.head
+        parts = ["weight", *(layout.codes_name for layout in self._layouts)]
+        modules = text_prefix.split(".")[:-1]
+        for depth in reversed(range(len(modules) + 1)):
+            prefix = "".join(f"{module}." for module in modules[:depth])
+            if any(f"{prefix}{head}.{part}" in self._files.shapes for part in parts):
+                return prefix
+        return ""
 
     def _find_quantized(self) -> dict[str, QuantizedModule]:
         """Each module's own tensors decide, whichever modules the settings list."""
