@@ -1,4 +1,4 @@
-"""Times GGUF files of SmolLM2-1.7B over HTTP, in turns with llama.cpp on the same file."""
+"""Times GGUF files of SmolLM2-1.7B over HTTP, in turns with llama.cpp on each."""
 
 import argparse
 import statistics

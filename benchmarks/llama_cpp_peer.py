@@ -1,4 +1,4 @@
-"""Runs in llama-cpp-python's environment. The first argument names one of `COMMANDS`."""
+"""Runs in llama-cpp-python's environment. Its first argument is one of `COMMANDS`."""
 
 import ctypes
 import itertools

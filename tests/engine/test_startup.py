@@ -108,8 +108,8 @@ def test_a_wrong_cpu_kernel_leaves_everything_to_plain_torch(tiny_folder, monkey
         engine.kernels.name == "reference"
         and "`draw` disagrees" in engine.fallbacks["attend"]
     )
-    with pytest.raises(TypicaError, match=r"`draw` disagrees.*without --quantization"):
-        start(tiny_folder, quantization="int8")
+    rounded = start(tiny_folder, quantization="int8")
+    assert len(run(rounded, [request(0, [1, 2])])[0, 0].tokens) == len(expected)
 
 
 @pytest.mark.parametrize("checkpoint", [torch.float32, torch.float16, None])

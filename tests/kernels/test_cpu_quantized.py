@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from tests.quantized import FORMS, random_weight
+from typica.errors import TypicaError
+from typica.kernels.cpu import quantized_panels
 from typica.kernels.cpu.backend import CpuKernels
 from typica.kernels.operands import Linear
 from typica.kernels.reference import ReferenceKernels
@@ -99,3 +101,15 @@ def test_embeddings_are_looked_up_in_their_packed_form(form):
     ids = torch.tensor([19, 0, 7], dtype=torch.int32)
     expected = table.dense()[ids] * 1.5
     torch.testing.assert_close(EXACT.embed(table, ids, 1.5), expected)
+
+
+def test_a_product_that_is_wrong_on_this_machine_stops_the_loading(monkeypatch):
+    copy = quantized_panels._copy_transposed
+    monkeypatch.setattr(
+        quantized_panels,
+        "_copy_transposed",
+        lambda tensor, *rest: copy(tensor.flip(1), *rest),
+    )
+    linear = Linear([random_weight("Q4_K", 32, 512)])
+    with pytest.raises(TypicaError, match=r"4-bit weights.*--kernels reference"):
+        CpuKernels(CPU, torch.float32, rounds_activations=True).pack(linear)

@@ -143,9 +143,9 @@ def test_bfloat16_is_no_worse_than_transformers_own(real):
 
 def test_int8_stays_close_to_float32(real):
     exact = real.logits(real.ids).log_softmax(-1)
-    rounded = real.our_logits(
-        CpuKernels(torch.device("cpu"), torch.bfloat16, quantize=True)
-    ).log_softmax(-1)
+    kernels = CpuKernels(torch.device("cpu"), torch.bfloat16, rounds_activations=True)
+    decoder = load(real.name, kernels, to_int8=True)
+    rounded = logits_of(decoder, real.ids).log_softmax(-1)
     assert (exact.exp() * (exact - rounded)).sum(
         -1
     ).mean() < 0.01  # in nats: 1% of perplexity

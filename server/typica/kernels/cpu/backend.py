@@ -29,6 +29,7 @@ from typica.kernels.cpu.layers import (
     NormJob,
 )
 from typica.kernels.cpu.packing import PackedLinear, PackedPart, pack_linear
+from typica.kernels.cpu.product_check import check_product
 from typica.kernels.cpu.program import Operation
 from typica.kernels.cpu.quantized_panels import QuantizedPanels
 from typica.kernels.cpu.sampling import (
@@ -52,6 +53,7 @@ from typica.kernels.operands import (
     Penalties,
     RowStats,
 )
+from typica.kernels.quantized import QuantizedFormat, QuantizedWeight
 
 _PAGE_BYTES = 4096
 # Each thread's scratch memory has two floats a token for the band search, up to a
@@ -72,6 +74,7 @@ class CpuKernels(Kernels):
         super().__init__(device, dtype)
         self.recording: Recording | None = None
         self._rounds_activations = rounds_activations
+        self._checked: set[QuantizedFormat] = set()
         self._threads = torch.get_num_threads()
         self._arena = Arena()
         self._pool = Pool()
@@ -88,6 +91,10 @@ class CpuKernels(Kernels):
         return partial(self._run, b"".join(recording.entries), self._threads)
 
     def pack(self, linear: Linear) -> Linear:
+        for part in linear.parts:
+            if isinstance(part, QuantizedWeight) and part.format not in self._checked:
+                self._checked.add(part.format)
+                check_product(self, part)
         return pack_linear(linear, self._arena, self._rounds_activations)
 
     def new_caches(

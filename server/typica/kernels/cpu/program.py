@@ -55,6 +55,7 @@ _HOST_FILES = {
     "jobs.py",
     "packing.py",
     "panel_rows.py",
+    "product_check.py",
     "quantized_dots.py",
     "quantized_panels.py",
     "quantized_tile.py",

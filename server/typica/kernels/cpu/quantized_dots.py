@@ -34,7 +34,7 @@ Cell = tuple[int, int]
 class Group(NamedTuple):
     """One group of inputs, for some strips and for each row of a tile."""
 
-    index: int  # within its block
+    number: int  # within its block
     steps: range  # within its block
     records: list[ir.Value]  # the address of each row's activations
     codes: Callable[[int, int], ir.Value]  # emits those of a step and a strip
@@ -175,7 +175,7 @@ class IntegerDot(Dot):
         group: Group,
         add_to: Callable[[Cell, Callable[[ir.Value], ir.Value]], None],
     ) -> None:
-        term = TERMS_OFFSET + group.index * FLOAT_SIZE
+        term = TERMS_OFFSET + group.number * FLOAT_SIZE
         sums = dict.fromkeys(group.cells, self.words(None))
         if self.zero:
             for row, strip in sums:
@@ -206,7 +206,7 @@ class IntegerDot(Dot):
 
 
 class VnniDot(IntegerDot):
-    """Uses AVX-512 VNNI, which multiplies unsigned by signed bytes and sums in int32."""
+    """Uses AVX-512 VNNI, which sums products of unsigned and signed bytes in int32."""
 
     lanes = 16
     tile_rows = 8

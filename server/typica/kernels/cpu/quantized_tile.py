@@ -74,7 +74,7 @@ class _TileEmitter:
         self._strips = range(PANEL_WIDTH // dot.lanes)
         self._block_groups = BLOCK // (format.fine_group or BLOCK)
         self._block_size = format.coding.bits * PANEL_WIDTH * _WORD_SIZE
-        # The dtype of the coarse scales, and then of the coarse offsets if there are any.
+        # The dtype of the coarse scales, and then that of any coarse offsets.
         self._dtypes = [format.scale_dtype]
         if format.offset_dtype:
             self._dtypes.append(format.offset_dtype)
@@ -128,7 +128,7 @@ class _TileEmitter:
                     for values, fine in zip(coarse, fines, strict=False)
                 ]
                 group = Group(
-                    index=index,
+                    number=index,
                     steps=range(index * steps, (index + 1) * steps),
                     records=records,
                     codes=partial(self._codes, words),
