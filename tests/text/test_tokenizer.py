@@ -10,6 +10,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unic
 from tests.models import SMOL, tiny_config
 from tests.text.test_vocabulary import with_bos
 from typica.errors import TypicaError
+from typica.load_errors import find_file
 from typica.text.prompts import PromptEncoder
 from typica.text.tokenizer import byte_tokenizer, load_tokenizer
 
@@ -78,6 +79,13 @@ def test_a_wrong_tokenizer_class_does_not_lose_the_spaces(tmp_path):
         '{"tokenizer_class": "LlamaTokenizerFast"}'
     )
     assert load_tokenizer(folder).tokenize("The he") == ["The", "Ġ", "he"]
+
+
+def test_words_are_split_as_in_tokenizer_json_whatever_the_class_would_do():
+    text = "pay  123, or\n\n4"
+    published = Tokenizer.from_file(find_file(SMOL, "tokenizer.json"))
+    assert load_tokenizer(SMOL).encode(text) == published.encode(text).ids
+    assert load_tokenizer(SMOL).tokenize(text)[1] == "ĠĠ"
 
 
 def test_tekken_json_is_refused_alone_and_passed_over_beside_tokenizer_json(tmp_path):

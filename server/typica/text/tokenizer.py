@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer."""
 
+import json
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -47,7 +48,27 @@ def _load_from_checkpoint(model: str) -> PreTrainedTokenizerFast:
         # Some versions of transformers obey a wrong `tokenizer_class`. The generic
         # class follows the rules in tokenizer.json.
         return PreTrainedTokenizerFast.from_pretrained(model)
+    _restore_word_splitting(tokenizer, model)
     return tokenizer
+
+
+def _restore_word_splitting(tokenizer: PreTrainedTokenizerFast, model: str) -> None:
+    """Makes a byte-level tokenizer split words as its tokenizer.json says.
+
+    transformers builds the splitting from the tokenizer's class, and so loses whatever
+    the model adds to it, such as SmolLM2's rule that digits stand alone.
+    """
+    file = find_file(model, "tokenizer.json")
+    if file is None:
+        return
+    stated = json.loads(Path(file).read_bytes()).get("pre_tokenizer") or {}
+    steps = stated.get("pretokenizers", [stated])
+    if any(step.get("type") == "ByteLevel" for step in steps):
+        # This spares the time that the whole vocabulary takes to load again.
+        empty_model = {"type": "BPE", "vocab": {}, "merges": []}
+        definition = json.dumps({"pre_tokenizer": stated, "model": empty_model})
+        splitting = Tokenizer.from_str(definition).pre_tokenizer
+        tokenizer.backend_tokenizer.pre_tokenizer = splitting
 
 
 def _is_folder_without_tokenizer(path: Path) -> bool:
