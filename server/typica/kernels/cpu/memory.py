@@ -103,7 +103,7 @@ def _scalar_accessors(scalar: types.Type, llvm: ir.Type) -> tuple[Any, Any]:
 read_float, write_float = _scalar_accessors(types.float32, ir.FloatType())
 read_int, write_int = _scalar_accessors(types.int32, I32)
 read_int16, write_int16 = _scalar_accessors(types.int16, I16)
-read_int8, _ = _scalar_accessors(types.int8, I8)
+read_int8, write_int8 = _scalar_accessors(types.int8, I8)
 
 
 @intrinsic
