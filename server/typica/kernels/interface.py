@@ -42,7 +42,8 @@ class Kernels(ABC):
     """The primitives of one device. `ReferenceKernels` defines what each computes.
 
     Matrices are contiguous. The residual stream and the logits are float32. The
-    weights, the KV cache and the inputs of matrix products have `dtype`.
+    weights and the inputs of matrix products have `dtype`. So has the KV cache, unless
+    a layer's `Attention` asks for 8 bits.
     """
 
     name: str
@@ -137,6 +138,9 @@ class Kernels(ABC):
         A value that is not finite is cached as 0, with a key of NaN. It then spoils
         only the tokens that see it. Cached as it is, it would spoil earlier tokens too,
         since even a weight of 0 does not silence a NaN.
+
+        With an 8-bit cache, a token attends to the rounded keys and values even in its
+        own step. The slots that no query sees may then hold any bytes.
         """
 
     # Sampling. Logits are [rows, vocab], and -inf marks a token that is out. No

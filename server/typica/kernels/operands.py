@@ -78,10 +78,23 @@ class Attention:
     query_norm: Norm | None = None
     """QK-norm: an RMS norm over each head, before RoPE. It comes with `key_norm`."""
     key_norm: Norm | None = None
+    int8_cache: bool = False
+    """Whether keys and values are cached in 8 bits, as `int8_cache.py` describes."""
+
+    @property
+    def hadamard_size(self) -> int:
+        """The channels that an 8-bit cache transforms together.
+
+        It is the largest power of two that divides the head size.
+        """
+        return self.head_size & -self.head_size
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values. Each is `[blocks, ...]`, as its kernels like it."""
+    """One layer's keys and values. Each is `[blocks, ...]`, as its kernels like it.
+
+    In an 8-bit cache each is `[blocks, bytes]`, int8, and holds its scales too.
+    """
 
     keys: Tensor
     values: Tensor

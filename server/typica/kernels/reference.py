@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from typica.kernels.int8_cache import hadamard, head_bytes, round_heads, view_rounded
 from typica.kernels.interface import Kernels
 from typica.kernels.noise import gumbel_noise
 from typica.kernels.operands import (
@@ -44,13 +45,25 @@ class ReferenceKernels(Kernels):
         self, groups: Sequence[Sequence[Attention]], blocks: int
     ) -> list[list[KVCache]]:
         # The n-th layers of all groups share one region, which fits the widest.
-        sizes = [[_keys_in_block(layer) for layer in group] for group in groups]
+        sizes = [[self._key_bytes(layer) for layer in group] for group in groups]
         widths = [max(column) for column in zip_longest(*sizes, fillvalue=0)]
         region_sizes = [2 * blocks * width for width in widths]
         # One allocation holds them all, since an allocator would round each of many up.
-        memory = torch.empty(sum(region_sizes), dtype=self.dtype, device=self.device)
+        memory = torch.empty(sum(region_sizes), dtype=torch.int8, device=self.device)
         regions = [region.view(2, blocks, -1) for region in memory.split(region_sizes)]
-        return [list(map(_cache_in, regions, group)) for group in groups]
+        return [list(map(self._cache_in, regions, group)) for group in groups]
+
+    def _key_bytes(self, layer: Attention) -> int:
+        """Returns what a layer's keys take in one block, as do its values."""
+        return layer.kv_heads * head_bytes(layer, layer.head_size, self.dtype)
+
+    def _cache_in(self, region: Tensor, layer: Attention) -> KVCache:
+        """Views the start of each block of a `[2, blocks, bytes]` region as a cache."""
+        used = region[..., : self._key_bytes(layer)]
+        if layer.int8_cache:
+            return KVCache(*used)
+        shape = (layer.kv_heads, BLOCK_SIZE, layer.head_size)
+        return KVCache(*used.view(self.dtype).unflatten(2, shape))
 
     def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
         if isinstance(table, QuantizedWeight):
@@ -97,7 +110,10 @@ class ReferenceKernels(Kernels):
             cos_and_sin = attention.rope_table[batch.rope_rows]
             queries = _apply_rope(queries, cos_and_sin)
             keys = _apply_rope(keys, cos_and_sin)
-        _write_cache(keys.to(self.dtype), values.to(self.dtype), cache, batch)
+        if attention.int8_cache:
+            queries = hadamard(queries, attention.hadamard_size)
+            keys = hadamard(keys, attention.hadamard_size)
+        _write_cache(keys, values.to(self.dtype), attention, cache, batch)
 
         width = attention.heads * attention.head_size
         out = qkv.new_zeros((len(qkv), width), dtype=self.dtype)
@@ -200,17 +216,6 @@ def _multiply_in_float32(x: Tensor, linear: Linear, out: Tensor) -> None:
         out += linear.bias
 
 
-def _keys_in_block(layer: Attention) -> int:
-    return layer.kv_heads * BLOCK_SIZE * layer.head_size
-
-
-def _cache_in(region: Tensor, layer: Attention) -> KVCache:
-    """Views the start of each block of a `[2, blocks, width]` region as a cache."""
-    shape = (layer.kv_heads, BLOCK_SIZE, layer.head_size)
-    keys, values = region[..., : _keys_in_block(layer)].unflatten(2, shape)
-    return KVCache(keys, values)
-
-
 def _mask(logits: Tensor, is_out: Tensor) -> None:
     """A NaN or +inf stays, so that the draw still fails."""
     logits.masked_fill_(is_out & logits.isfinite(), -math.inf)
@@ -239,12 +244,24 @@ def _apply_rope(heads: Tensor, cos_and_sin: Tensor) -> Tensor:
     return torch.cat([*rotated, unrotated], dim=-1)
 
 
-def _write_cache(keys: Tensor, values: Tensor, cache: KVCache, batch: Batch) -> None:
+def _write_cache(
+    keys: Tensor, values: Tensor, attention: Attention, cache: KVCache, batch: Batch
+) -> None:
     blocks = batch.slot_mapping // BLOCK_SIZE
     offsets = batch.slot_mapping % BLOCK_SIZE
+
+    def write(part: Tensor, heads: Tensor) -> None:
+        if attention.int8_cache:
+            stored = view_rounded(part, attention)
+            rounded = round_heads(heads.float())
+            stored.codes[blocks, :, offsets] = rounded.codes
+            stored.scales[blocks, :, offsets] = rounded.scales
+        else:
+            part[blocks, :, offsets] = heads.to(part.dtype)
+
     is_finite = values.isfinite().all(-1, keepdim=True)
-    cache.keys[blocks, :, offsets] = keys.where(is_finite, math.nan)
-    cache.values[blocks, :, offsets] = values.nan_to_num(0, 0, 0)
+    write(cache.keys, keys.where(is_finite, math.nan))
+    write(cache.values, values.nan_to_num(0, 0, 0))
 
 
 def _attend_sequence(
@@ -260,10 +277,17 @@ def _attend_sequence(
 
     def gather(part: Tensor) -> Tensor:
         """Returns `[kv_heads, length, head_size]`."""
-        return part[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
+        heads = part[blocks]
+        if attention.int8_cache:
+            codes, scales = view_rounded(heads, attention)
+            heads = codes * scales
+        return heads.transpose(0, 1).flatten(1, 2)[:, :length].float()
 
     keys = gather(cache.keys)
     values = gather(cache.values)
+    if attention.int8_cache:
+        # Before the window, a scale may be another layer's codes, and so even NaN.
+        values = values.nan_to_num(0, 0, 0)
 
     def attend(some_queries: Tensor, query_positions: Tensor) -> Tensor:
         # [tokens, kv_heads, group, head_size]

@@ -3,6 +3,8 @@
 The cache is read in place, because each block is stored as panels for `multiply` (see
 `tile.py`). For one block and KV head, the keys are one panel whose columns are the
 block's tokens. The values are a panel for each 32 dimensions, whose steps are tokens.
+In an 8-bit cache the panels hold codes, and the tokens' scales follow them. A key's
+scale multiplies its scores, and a value's scale its weights.
 
 A *query* is one head of one token, and a *group* is the query heads that share a KV
 head. A task takes some queries of one sequence and one KV head. It goes through their
@@ -57,6 +59,7 @@ _SCORES_STRIDE = FLOAT_SIZE * (SPAN + LANES)
 # A peak of -inf would give NaN for a span of which the query sees nothing.
 _LOWEST_PEAK = -1e30
 _PLAIN = Format.PLAIN.value
+_INT8 = Format.INT8.value
 
 
 class AttentionJob(NamedTuple):
@@ -83,6 +86,8 @@ class AttentionJob(NamedTuple):
     rope_table: Matrix  # [rows, RoPE size]: cosines, then sines
     query_norm: NormWeights
     key_norm: NormWeights
+    int8_cache: int
+    hadamard_size: int
 
 
 class _OnlineSoftmax(NamedTuple):
@@ -133,7 +138,7 @@ def attend(job: AttentionJob, task: int, scratch: int) -> None:
 
     # The scratch memory holds the three parts of the softmax side by side, and after
     # their last row the scores of one tile.
-    padded_head_size = job.values.width // (job.kv_heads * BLOCK_SIZE)
+    padded_head_size = ceil_div(job.queries.width, PANEL_WIDTH) * PANEL_WIDTH
     state = float_matrix(scratch, 2 * LANES + padded_head_size)
     scores_address = address_of(state, QUERIES_PER_TASK, 0)
     softmax = _OnlineSoftmax(
@@ -196,8 +201,10 @@ def _attend_span(
     queries = submatrix(job.queries, query_row, 0, head_size)
     keys = cache_of_head(job, job.keys, kv_head)
     values = cache_of_head(job, job.values, kv_head)
+    format = _INT8 if job.int8_cache else _PLAIN
+    step_bytes = STEP_SIZE // item_size * PANEL_WIDTH * keys.item_size
     # Only the first tile prefetches, since the later ones find the span cached.
-    prefetch_stride = STEP_SIZE * PANEL_WIDTH if tile.first_row == 0 else 0
+    prefetch_stride = step_bytes if tile.first_row == 0 else 0
 
     # scores = queries @ keys.T
     for block in range(first_block, last_block + 1):
@@ -208,7 +215,7 @@ def _attend_span(
         panel = Panel(
             address=_block_address(keys, table, block),
             steps=head_size * item_size // STEP_SIZE,
-            format=_PLAIN,
+            format=format,
             accumulates=False,
             prefetch_address=next_address,
             prefetch_stride=prefetch_stride,
@@ -216,14 +223,19 @@ def _attend_span(
         block_column = (block - first_block) * BLOCK_SIZE
         block_scores = submatrix(scores, 0, block_column, BLOCK_SIZE)
         multiply(block_scores, queries, tile.rows, panel)
+        if job.int8_cache:
+            key_scales = scales_in(keys, panel.address)
+            _scale_scores(block_scores, tile.rows, key_scales)
 
     # weights = exp(scores - peak)
+    # Weights that are still to be scaled stay in float32, so as to be rounded once.
+    powers = scores if job.int8_cache else weights
     for row in range(tile.rows):
         position = _position_of(job, tile.first_query + row)
         first_visible = _window_start(job, position) - start
         end_visible = position + 1 - start
         row_scores = submatrix(scores, row, 0, width)
-        row_weights = submatrix(weights, row, 0, width)
+        row_weights = submatrix(powers, row, 0, width)
         _cap_and_mask(job, row_scores, first_visible, end_visible)
         _update_softmax(job, row_scores, softmax, tile.first_row + row, row_weights)
 
@@ -236,18 +248,43 @@ def _attend_span(
         block_weights = submatrix(weights, 0, block_column, BLOCK_SIZE)
         address = _block_address(values, table, block)
         next_address = _block_address(values, table, min(block + 1, last_block))
+        if job.int8_cache:
+            block_powers = submatrix(powers, 0, block_column, BLOCK_SIZE)
+            value_scales = scales_in(values, address)
+            _scale_weights(block_powers, tile.rows, value_scales, block_weights)
         for column in range(0, head_size, PANEL_WIDTH):
-            panel_offset = column * BLOCK_SIZE * item_size
+            panel_offset = column * BLOCK_SIZE * values.item_size
             panel = Panel(
                 address=address + panel_offset,
                 steps=steps,
-                format=_PLAIN,
+                format=format,
                 accumulates=True,
                 prefetch_address=next_address + panel_offset,
                 prefetch_stride=prefetch_stride,
             )
             weighted = submatrix(softmax.weighted, tile.first_row, column, PANEL_WIDTH)
             multiply(weighted, block_weights, tile.rows, panel)
+
+
+@inline
+def _scale_scores(scores: Matrix, rows: int, scales: Matrix) -> None:
+    """Multiplies one block's scores by the scales of its keys."""
+    for row in range(rows):
+        for column in range(0, BLOCK_SIZE, LANES):
+            scaled = load(scores, row, column) * load(scales, 0, column)
+            store(scores, row, column, scaled)
+
+
+@inline
+def _scale_weights(weights: Matrix, rows: int, scales: Matrix, out: Matrix) -> None:
+    """Multiplies one block's weights by the scales of its values."""
+    for row in range(rows):
+        for column in range(0, BLOCK_SIZE, LANES):
+            weight = load(weights, row, column)
+            # The scale of a slot that the query does not see may be NaN. A weight of
+            # NaN is dropped too, but it is in the total already.
+            scaled = where(weight > 0.0, weight * load(scales, 0, column), 0.0)
+            store(out, row, column, scaled)
 
 
 @inline
@@ -364,6 +401,13 @@ def cache_of_head(job: AttentionJob, cache: Matrix, kv_head: int) -> Matrix:
     """Returns one KV head's columns of the cached keys or values."""
     width = cache.width // job.kv_heads
     return submatrix(cache, 0, kv_head * width, width)
+
+
+@inline
+def scales_in(head_cache: Matrix, panels: int) -> Matrix:
+    """Returns the row of scales that follows one block's panels in an 8-bit cache."""
+    end = panels + head_cache.width
+    return float_matrix(end - FLOAT_SIZE * BLOCK_SIZE, BLOCK_SIZE)
 
 
 @inline

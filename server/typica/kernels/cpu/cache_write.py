@@ -5,7 +5,8 @@
 
 import math
 
-from typica.kernels.cpu.attention import AttentionJob, cache_of_head
+from typica.kernels.cpu.attention import AttentionJob, cache_of_head, scales_in
+from typica.kernels.cpu.hadamard import hadamard
 from typica.kernels.cpu.layers import NormWeights, normalise_row, task_rows
 from typica.kernels.cpu.memory import (
     FLOAT_SIZE,
@@ -17,12 +18,29 @@ from typica.kernels.cpu.memory import (
     read_int16,
     store,
     submatrix,
+    write_float,
     write_int,
+    write_int8,
     write_int16,
 )
 from typica.kernels.cpu.tile import PANEL_WIDTH, STEP_SIZE
-from typica.kernels.cpu.vector import LANES, fma, inline, kernel, reduce_sum, splat
+from typica.kernels.cpu.vector import (
+    LANES,
+    absolute,
+    fma,
+    inline,
+    kernel,
+    lane,
+    maximum,
+    reduce_max,
+    reduce_sum,
+    splat,
+)
+from typica.kernels.int8_cache import LARGEST_CODE, SMALLEST_SCALE
 from typica.kernels.operands import BLOCK_SIZE
+
+# Adding this to a float32 rounds it to a whole number, which the sum's low byte holds.
+_ROUNDER = 1.5 * 2**23
 
 
 @kernel
@@ -34,7 +52,7 @@ def write_cache(job: AttentionJob, task: int, scratch: int) -> None:
     """
     head_size = job.queries.width
     item_size = job.queries.item_size
-    # One head is worked on in float32, and then staged in the type of the cache.
+    # One head is worked on in float32, and then staged in the type of the model.
     work = float_matrix(scratch, head_size)
     staged = Matrix(scratch + FLOAT_SIZE * head_size, head_size, 0, item_size)
     # A row of `qkv` has all the query heads, then the keys, then the values.
@@ -63,6 +81,10 @@ def write_cache(job: AttentionJob, task: int, scratch: int) -> None:
 
             _norm_and_rope(job, key, job.key_norm, rope_row, work, staged)
             value_is_finite = _is_finite(value)
+            if job.int8_cache:
+                _write_rounded(job, kv_head, slot, value, value_is_finite, work, staged)
+                continue
+
             if not value_is_finite:
                 _fill(staged, math.nan)
             key_panel = address_of(cache_of_head(job, job.keys, kv_head), block, 0)
@@ -84,7 +106,10 @@ def _norm_and_rope(
     work: Matrix,
     out: Matrix,
 ) -> None:
-    """Applies QK-norm and then RoPE to one head, where the layer has them."""
+    """Applies QK-norm, RoPE and the Hadamard transform, where the layer has them.
+
+    The head is left in `work` as well as in `out`.
+    """
     _copy(head, work)
     if norm.weight:
         normalise_row(work, norm, work)
@@ -102,7 +127,61 @@ def _norm_and_rope(
         sin = load(sines, 0, column)
         store(first_half, 0, column, x * cos - y * sin)
         store(second_half, 0, column, y * cos + x * sin)
+    if job.int8_cache:
+        hadamard(work, job.hadamard_size)
     _copy(work, out)
+
+
+@inline
+def _write_rounded(
+    job: AttentionJob,
+    kv_head: int,
+    slot: int,
+    value: Matrix,
+    value_is_finite: bool,
+    work: Matrix,
+    staged: Matrix,
+) -> None:
+    """Writes the key that is in `work`, and its value, to an 8-bit cache."""
+    block, offset = divmod(slot, BLOCK_SIZE)
+    pack = STEP_SIZE // staged.item_size
+
+    keys = cache_of_head(job, job.keys, kv_head)
+    panel = address_of(keys, block, 0)
+    is_finite = value_is_finite and _is_finite(work)
+    scale = _round_to_codes(work) if is_finite else math.nan
+    write_float(scales_in(keys, panel).address, offset, scale)
+    for step in range(work.width // pack):
+        for index_in_step in range(pack):
+            code = read_int(work.address, step * pack + index_in_step)
+            write_int8(panel, (step * BLOCK_SIZE + offset) * pack + index_in_step, code)
+
+    values = cache_of_head(job, job.values, kv_head)
+    panels = address_of(values, block, 0)
+    # By way of the model's type, the codes are the same whichever type `qkv` has.
+    _copy(value, staged)
+    _copy(staged, work)
+    if not value_is_finite:
+        _fill(work, 0.0)
+    write_float(scales_in(values, panels).address, offset, _round_to_codes(work))
+    step, index_in_step = divmod(offset, pack)
+    for dimension in range(work.width):
+        panel_start = dimension // PANEL_WIDTH * PANEL_WIDTH * BLOCK_SIZE
+        column = dimension % PANEL_WIDTH
+        index = panel_start + (step * PANEL_WIDTH + column) * pack + index_in_step
+        write_int8(panels, index, read_int(work.address, dimension))
+
+
+@inline
+def _round_to_codes(head: Matrix) -> float:
+    """Leaves each number's code in its low byte, and returns the scale."""
+    peaks = splat(0.0)
+    for column in range(0, head.width, LANES):
+        peaks = maximum(peaks, absolute(load(head, 0, column)))
+    scale = maximum(splat(reduce_max(peaks)) * (1 / LARGEST_CODE), SMALLEST_SCALE)
+    for column in range(0, head.width, LANES):
+        store(head, 0, column, load(head, 0, column) / scale + _ROUNDER)
+    return lane(scale, 0)
 
 
 @inline

@@ -1,7 +1,8 @@
 """The formats in which a panel's weights are stored, and the code that reads each.
 
 A decode step waits on memory, so fewer bytes are worth a few more instructions.
-`packing.py` writes the formats.
+`cache_write.py` writes the int8 format, for the 8-bit KV cache, and `packing.py` writes
+the others.
 
 The compact format holds a bfloat16 in 12 bits, with no loss. Once an output's weights
 are divided by a power of two, nearly all lie in [2**-15, 2), where bits 11 to 14 are

@@ -6,6 +6,9 @@ whole group, so the group reads its keys and values once. The sequences that dec
 a launch of their own, with small tiles.
 
 A long context is split into *parts* with a program each, as `split_kv.py` describes.
+
+The codes of an 8-bit cache are exact in any type, and go through the same products. A
+key's scale then multiplies its scores, and a value's scale its weights.
 """
 
 import math
@@ -16,12 +19,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from typica.kernels.cuda.cache_write import cache_offset
+from typica.kernels.cuda.cache_write import CacheViews, cache_offset
 from typica.kernels.cuda.elementwise import INFINITY, soft_capped
 from typica.kernels.cuda.split_kv import LOWEST_PEAK, assign_program, merge_parts
-from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache
+from typica.kernels.int8_cache import LARGEST_CODE
+from typica.kernels.operands import BLOCK_SIZE, Attention, Batch
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+_LARGEST_CODE = tl.constexpr(LARGEST_CODE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_WINDOW = 2**30
 _SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
@@ -63,7 +68,7 @@ class PagedAttention:
         )
 
     def attend(
-        self, queries: Tensor, attention: Attention, cache: KVCache, batch: Batch
+        self, queries: Tensor, attention: Attention, cache: CacheViews, batch: Batch
     ) -> Tensor:
         """Attends over each sequence's context, which must all be in the cache.
 
@@ -83,7 +88,7 @@ class PagedAttention:
         self,
         queries: Tensor,
         attention: Attention,
-        cache: KVCache,
+        cache: CacheViews,
         batch: Batch,
         out: Tensor,
         *,
@@ -121,6 +126,8 @@ class PagedAttention:
             queries,
             cache.keys,
             cache.values,
+            cache.key_scales,
+            cache.value_scales,
             out,
             partials,
             log_totals,
@@ -139,6 +146,7 @@ class PagedAttention:
             HEAD_SIZE=attention.head_size,
             PADDED_SIZE=padded_size,
             BLOCK_STRIDE=cache.keys.stride(0),
+            SCALE_STRIDE=cache.scale_stride,
             DECODE=decode,
             MAX_SEQUENCES=self._max_sequences,
             TILE_TOKENS=tile_tokens,
@@ -186,6 +194,8 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
@@ -204,6 +214,7 @@ def _attend(
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     DECODE: tl.constexpr,
     MAX_SEQUENCES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
@@ -262,6 +273,10 @@ def _attend(
     total = tl.zeros((ROWS,), tl.float32)
     weighted = tl.zeros((ROWS, PADDED_SIZE), tl.float32)
     upcoming = _key_offsets(table, start, end, kv_head, BLOCK_STRIDE, HEAD_SIZE, KEYS)
+    if key_scales is not None:
+        upcoming_scales = _key_offsets(
+            table, start, end, kv_head, SCALE_STRIDE, 1, KEYS
+        )
     for first_key in range(start, end, KEYS):
         # The block table is read a turn ahead, so that it takes no stage of the
         # pipeline from the keys and values.
@@ -272,10 +287,20 @@ def _attend(
         key_positions = first_key + tl.arange(0, KEYS)
         # Slots past the context may hold NaN, which a weight of 0 would not silence.
         key_mask = (key_positions < end)[:, None] & (dims < HEAD_SIZE)
-        key = tl.load(keys + offsets, key_mask, other=0.0)
-        value = tl.load(values + offsets, key_mask, other=0.0)
+        key = tl.load(keys + offsets, key_mask, other=0.0).to(query.dtype)
+        value = tl.load(values + offsets, key_mask, other=0.0).to(query.dtype)
+        if key_scales is not None:
+            # A scale may be NaN before the window too.
+            is_seen = (key_positions >= window_start) & (key_positions < end)
+            key_scale = tl.load(key_scales + upcoming_scales, is_seen, other=0.0)
+            value_scale = tl.load(value_scales + upcoming_scales, is_seen, other=0.0)
+            upcoming_scales = _key_offsets(
+                table, first_key + KEYS, end, kv_head, SCALE_STRIDE, 1, KEYS
+            )
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")  # [ROWS, KEYS]
+        if key_scales is not None:
+            scores *= key_scale[None, :]
         if soft_cap is None:
             scores *= scale * _LOG2_E
         else:
@@ -291,12 +316,17 @@ def _attend(
         rescale = tl.exp2(peak - new_peak)
         peak = new_peak
         total = total * rescale + tl.sum(weights, axis=1)
+        if key_scales is not None:
+            # By the scale alone, many weights would fall below the range of float16.
+            weights *= (value_scale * _LARGEST_CODE)[None, :]
         rounded_weights = weights.to(value.dtype)
         weighted *= rescale[:, None]
         weighted = tl.dot(rounded_weights, value, weighted, input_precision="ieee")
 
     # A row may see no key of this part, and then has a total of 0.
     inverse_total = 1 / tl.maximum(total, 1e-30)
+    if key_scales is not None:
+        inverse_total /= _LARGEST_CODE
     attended = weighted * inverse_total[:, None]  # [ROWS, PADDED_SIZE]
     if parts == 1:
         tl.store(out + row_offsets + dims, attended, mask)

@@ -2,29 +2,61 @@
 
 A layer's keys and its values are each `[blocks, kv_heads, BLOCK_SIZE, head_size]`. Each
 block is contiguous. The blocks may be any distance apart, as long as it is the same for
-the keys and the values.
+the keys and the values. In an 8-bit cache those are the codes, and the scales are laid
+out as if each were a head of size 1.
 """
 
+from typing import NamedTuple, Self
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from typica.kernels.cuda.elementwise import is_finite
+from typica.kernels.int8_cache import LARGEST_CODE, SMALLEST_SCALE, view_rounded
 from typica.kernels.operands import BLOCK_SIZE, Attention, Batch, KVCache, Norm
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+_LARGEST_CODE = tl.constexpr(LARGEST_CODE)
+_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
+# Adding this to a float32 rounds it to a whole number, which the sum's low byte holds.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
 _TOKENS_PER_PROGRAM = 8
 
 
+class CacheViews(NamedTuple):
+    """A layer's cache as the kernels take it. Only an 8-bit cache has scales."""
+
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    scale_stride: int = 0  # from one block's scales to the next's
+
+    @classmethod
+    def of(cls, cache: KVCache, attention: Attention) -> Self:
+        if not attention.int8_cache:
+            return cls(cache.keys, cache.values)
+        keys = view_rounded(cache.keys, attention)
+        values = view_rounded(cache.values, attention)
+        scale_stride = keys.scales.stride(0)
+        return cls(keys.codes, values.codes, keys.scales, values.scales, scale_stride)
+
+
 def write_cache(
-    qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
+    qkv: Tensor,
+    attention: Attention,
+    cache: CacheViews,
+    batch: Batch,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Applies QK-norm and RoPE, caches the keys and values, and returns the queries.
 
-    The queries are `[tokens, heads, head_size]`, in the type of the cache.
+    The queries are `[tokens, heads, head_size]`, in `dtype`.
     """
     tokens = len(qkv)
-    queries = cache.keys.new_empty((tokens, attention.heads, attention.head_size))
+    queries = qkv.new_empty((tokens, attention.heads, attention.head_size), dtype=dtype)
     query_gain, query_eps = _gain_and_eps(attention.query_norm)
     key_gain, key_eps = _gain_and_eps(attention.key_norm)
     rope_size = 0 if attention.rope_table is None else attention.rope_table.shape[1]
@@ -35,6 +67,8 @@ def write_cache(
         queries,
         cache.keys,
         cache.values,
+        cache.key_scales,
+        cache.value_scales,
         batch.rope_rows,
         batch.slot_mapping,
         attention.rope_table,
@@ -48,6 +82,8 @@ def write_cache(
         HEAD_SIZE=attention.head_size,
         PADDED_SIZE=triton.next_power_of_2(attention.head_size),
         BLOCK_STRIDE=cache.keys.stride(0),
+        SCALE_STRIDE=cache.scale_stride,
+        HADAMARD_STAGES=attention.hadamard_size.bit_length() - 1,
         ROPE_HALF=rope_size // 2,
         TOKENS=_TOKENS_PER_PROGRAM,
     )
@@ -82,6 +118,8 @@ def _write_cache(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     rope_rows: tl.tensor,
     slot_mapping: tl.tensor,
     rope_table: tl.tensor,
@@ -95,6 +133,8 @@ def _write_cache(
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
+    HADAMARD_STAGES: tl.constexpr,
     ROPE_HALF: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
@@ -125,19 +165,22 @@ def _write_cache(
             HEAD_SIZE,
             ROPE_HALF,
         )
+        if key_scales is not None:
+            query = _hadamard(query, dims, HADAMARD_STAGES)
         tl.store(queries + (tokens * HEADS + head) * HEAD_SIZE + dims, query, mask)
     else:
         slot = tl.load(slot_mapping + tokens, token_mask, other=0)
         block = slot // _BLOCK_SIZE
         kv_head = (head - HEADS) % KV_HEADS
         offsets = cache_offset(block, kv_head, slot, BLOCK_STRIDE, HEAD_SIZE) + dims
+        scale_offsets = cache_offset(block, kv_head, slot, SCALE_STRIDE, 1)
 
         # A key's program reads the value too, to see whether it is finite.
         is_key = head < HEADS + KV_HEADS
         value_source = source + tl.where(is_key, KV_HEADS * HEAD_SIZE, 0)
         value = tl.load(value_source + dims, mask, other=0.0)
-        # Rounding to the type of the cache may overflow.
-        rounded_value = value.to(values.dtype.element_ty).to(tl.float32)
+        # Rounding to the type of the model may overflow.
+        rounded_value = value.to(queries.dtype.element_ty).to(tl.float32)
         finite = is_finite(rounded_value)
         if is_key:
             key = _norm_and_rope(
@@ -151,10 +194,45 @@ def _write_cache(
                 HEAD_SIZE,
                 ROPE_HALF,
             )
-            all_finite = tl.min(finite.to(tl.int32), axis=1, keep_dims=True) == 1
-            tl.store(keys + offsets, tl.where(all_finite, key, float("nan")), mask)
-        else:
+            key = tl.where(_all_in_row(finite), key, float("nan"))
+            if key_scales is None:
+                tl.store(keys + offsets, key, mask)
+            else:
+                codes, scales = _round_to_codes(_hadamard(key, dims, HADAMARD_STAGES))
+                tl.store(keys + offsets, codes, mask)
+                tl.store(key_scales + scale_offsets, scales, token_mask)
+        elif value_scales is None:
             tl.store(values + offsets, tl.where(finite, value, 0.0), mask)
+        else:
+            codes, scales = _round_to_codes(tl.where(finite, rounded_value, 0.0))
+            tl.store(values + offsets, codes, mask)
+            tl.store(value_scales + scale_offsets, scales, token_mask)
+
+
+@triton.jit
+def _all_in_row(flags: tl.tensor) -> tl.tensor:
+    return tl.min(flags.to(tl.int32), axis=1, keep_dims=True) == 1
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, dims: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    """Transforms each run of `2 ** STAGES` channels."""
+    for stage in tl.static_range(STAGES):
+        partner_dims = tl.broadcast_to(dims ^ (1 << stage), x.shape)
+        partner = tl.gather(x, partner_dims, axis=1)
+        x = partner + tl.where(partner_dims > dims, x, -x)
+    return x * 0.5 ** (STAGES / 2)
+
+
+@triton.jit
+def _round_to_codes(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row's codes and its scale, which is NaN unless the row is finite."""
+    peaks = tl.max(tl.abs(x), axis=1, keep_dims=True)
+    scales = tl.maximum(peaks * (1 / _LARGEST_CODE), _SMALLEST_SCALE)
+    # Plain division is approximate, and would settle ties unlike the other forms.
+    rounded = tl.div_rn(x, scales) + _ROUNDER
+    codes = rounded.to(tl.int32, bitcast=True).to(tl.int8)
+    return codes, tl.where(_all_in_row(is_finite(x)), scales, float("nan"))
 
 
 @triton.jit
