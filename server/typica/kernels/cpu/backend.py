@@ -40,9 +40,9 @@ from typica.kernels.cpu.sampling import (
     StatsJob,
 )
 from typica.kernels.cpu.tile import PANEL_WIDTH
+from typica.kernels.int8_cache import head_bytes
 from typica.kernels.interface import Kernels, Step
 from typica.kernels.operands import (
-    BLOCK_SIZE,
     Attention,
     Band,
     Batch,
@@ -102,17 +102,20 @@ class CpuKernels(Kernels):
     ) -> list[list[KVCache]]:
         # All layers of a block lie together, so its first use takes one new large
         # page and not dozens.
-        group_widths = [_cache_widths(group) for group in groups]
-        page = _PAGE_BYTES // self.dtype.itemsize
-        pages = math.ceil(max(map(sum, group_widths)) / page)
+        group_sizes = [_cache_sizes(group, self.dtype) for group in groups]
+        pages = math.ceil(max(map(sum, group_sizes)) / _PAGE_BYTES)
         # An odd stride spreads a head's blocks over all sets of the processor's cache.
         odd_pages = pages | 1
-        memory = self._arena.zeros((blocks, odd_pages * page), self.dtype)
+        memory = self._arena.zeros((blocks, odd_pages * _PAGE_BYTES), torch.int8)
         caches = []
-        for widths in group_widths:
-            parts = memory[:, : sum(widths)].split(widths, dim=1)
-            caches.append(list(map(KVCache, parts[::2], parts[1::2])))
+        for group, sizes in zip(groups, group_sizes, strict=True):
+            parts = memory[:, : sum(sizes)].split(sizes, dim=1)
+            caches.append(list(map(self._as_cache, group, parts[::2], parts[1::2])))
         return caches
+
+    def _as_cache(self, layer: Attention, keys: Tensor, values: Tensor) -> KVCache:
+        dtype = torch.int8 if layer.int8_cache else self.dtype
+        return KVCache(keys.view(dtype), values.view(dtype))
 
     @recordable
     def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
@@ -181,6 +184,8 @@ class CpuKernels(Kernels):
             rope_table=matrix(attention.rope_table),
             query_norm=norm_weights(attention.query_norm),
             key_norm=norm_weights(attention.key_norm),
+            int8_cache=attention.int8_cache,
+            hadamard_size=attention.hadamard_size,
         )
         self._submit(Operation.WRITE_CACHE, _row_tasks(tokens), job)
         tasks = attention.kv_heads * tasks_per_head(tokens, sequences, group)
@@ -262,14 +267,14 @@ class CpuKernels(Kernels):
         program.run(jobs, threads, self._scratch.data_ptr(), _SCRATCH_BYTES)
 
 
-def _cache_widths(layers: Sequence[Attention]) -> list[int]:
-    """Returns how many numbers a block holds for each layer's keys, and its values."""
-    widths = []
+def _cache_sizes(layers: Sequence[Attention], dtype: torch.dtype) -> list[int]:
+    """Returns how many bytes a block holds for each layer's keys, and its values."""
+    sizes = []
     for layer in layers:
-        vectors = layer.kv_heads * BLOCK_SIZE
         whole_panels = math.ceil(layer.head_size / PANEL_WIDTH) * PANEL_WIDTH
-        widths += [vectors * layer.head_size, vectors * whole_panels]
-    return widths
+        for channels in (layer.head_size, whole_panels):
+            sizes.append(layer.kv_heads * head_bytes(layer, channels, dtype))
+    return sizes
 
 
 def _row_tasks(rows: int) -> int:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from typica.kernels.cuda import layers
 from typica.kernels.cuda.attention import PagedAttention
 from typica.kernels.cuda.band import keep_band
-from typica.kernels.cuda.cache_write import write_cache
+from typica.kernels.cuda.cache_write import CacheViews, write_cache
 from typica.kernels.cuda.draw import draw
 from typica.kernels.cuda.graphs import GraphRecorder
 from typica.kernels.cuda.rows import keep_allowed, keep_between, penalise, row_stats
@@ -86,8 +86,9 @@ class CudaKernels(Kernels):
     def attend(
         self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch
     ) -> Tensor:
-        queries = write_cache(qkv, attention, cache, batch)
-        return self._attention.attend(queries, attention, cache, batch)
+        views = CacheViews.of(cache, attention)
+        queries = write_cache(qkv, attention, views, batch, self.dtype)
+        return self._attention.attend(queries, attention, views, batch)
 
     def row_stats(self, logits: Tensor, *, counts: bool = False) -> RowStats:
         return row_stats(logits, counts)
