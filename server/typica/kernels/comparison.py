@@ -110,13 +110,15 @@ class Comparison:
         def run(kernels: Kernels) -> Tensor:
             [[cache]] = kernels.new_caches([[attention]], blocks)
             for part in cache:
-                part.fill_(math.nan)  # what a block held before must not matter
+                # What a block held before must not matter. This is NaN in any type.
+                part.view(torch.int8).fill_(-1)
             results = []
             for qkv, batch in zip(inputs, self._batches(steps, tables), strict=True):
                 results.append(kernels.attend(qkv.clone(), attention, cache, batch))
             return torch.cat(results)
 
-        self._compare(run)
+        # The last bit of a key may decide its 8-bit code, whatever the type.
+        self._compare(run, TOLERANCE[torch.bfloat16] if attention.int8_cache else None)
 
     def row_stats(self, rows: int, vocab_size: int) -> None:
         def run(kernels: Kernels, logits: Tensor) -> Tensor:
