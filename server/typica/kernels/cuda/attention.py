@@ -40,6 +40,7 @@ _PARTS_PER_TILE = 32
 # One turn of the loop reads this many bytes of keys, and as many of values. Two turns
 # then fit in the 99 KB of shared memory that a program may have on consumer cards.
 _KEY_BYTES_PER_TURN = 16384
+_WIDENED_KEYS = 32  # in one turn over an 8-bit cache, where registers are short
 
 
 class Tiling(NamedTuple):
@@ -99,6 +100,9 @@ class PagedAttention:
         group = attention.heads // attention.kv_heads
         padded_size = max(triton.next_power_of_2(attention.head_size), _SMALLEST_DOT)
         tiling = _choose_tiling(group, padded_size, queries.element_size(), decode)
+        if attention.int8_cache and (not decode or queries.dtype == torch.float32):
+            # Codes are widened in registers, of which these forms have none to spare.
+            tiling = tiling._replace(keys=min(tiling.keys, _WIDENED_KEYS))
         if decode:
             tile_tokens = 1
             most_tiles = sequences
