@@ -55,6 +55,9 @@ class Decoder(Protocol):
     def workload(self) -> Workload:
         """What the start-up check must try."""
 
+    def with_int8_cache(self) -> "Decoder":
+        """Returns the same model, with every layer's keys and values in 8 bits."""
+
     def verify(self) -> None:
         """Raises if the model cannot run right. The primitives are checked by then."""
 

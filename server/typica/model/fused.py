@@ -5,8 +5,8 @@ over it. So that output travels beside the stream, as `update`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -148,6 +148,14 @@ class FusedDecoder:
             norms=[self.final_norm],  # all norms over the residual stream have one form
             linears=linears,
         )
+
+    def with_int8_cache(self) -> Self:
+        layers = []
+        for layer in self.layers:
+            attention = replace(layer.mixer.attention, int8_cache=True)
+            mixer = replace(layer.mixer, attention=attention)
+            layers.append(replace(layer, mixer=mixer))
+        return replace(self, layers=layers)
 
     def verify(self) -> None:
         """There is nothing to try, as the tests hold each family to transformers."""

@@ -1,10 +1,11 @@
 """A decoder made of transformers' own modules, with our attention and output layer."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -49,9 +50,17 @@ class FallbackDecoder:
         probe = hook_attention(model)
         self.attentions = probe.attentions
         self.cache_needs = probe.cache_needs
-        head = _Head(model.get_output_embeddings(), kernels)
-        model.set_output_embeddings(head)
-        self.workload = Workload(self.attentions, head.linear)
+        self._head = _Head(model.get_output_embeddings(), kernels)
+        model.set_output_embeddings(self._head)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.attentions, self._head.linear)
+
+    def with_int8_cache(self) -> Self:
+        twin = copy.copy(self)
+        twin.attentions = [replace(layer, int8_cache=True) for layer in self.attentions]
+        return twin
 
     def verify(self) -> None:
         expected = self._expected_logits
@@ -91,7 +100,9 @@ class FallbackDecoder:
 
         They are right only if the KV cache is all that the model remembers.
         """
-        attentions = [self._narrowed(attention) for attention in self.attentions]
+        # An 8-bit cache would hide small faults of the hook behind its own rounding.
+        exact = [replace(layer, int8_cache=False) for layer in self.attentions]
+        attentions = [self._narrowed(attention) for attention in exact]
         layout = CacheLayout.plan(
             attentions, self.cache_needs, context=_TRIAL_TOKENS, step_tokens=1
         )
