@@ -19,7 +19,7 @@ class EngineConfig(BaseModel):
     device: str = "auto"
     """A torch device, such as cpu or cuda:1."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the weights and the cache. auto never narrows the checkpoint."""
+    """The type of the weights and activations. auto never narrows the checkpoint."""
     quantization: Literal["none", "int8"] = "none"
     """Round the layers' weights to int8 as they are loaded."""
     max_model_len: int | None = Field(None, ge=2)
@@ -35,6 +35,10 @@ class EngineConfig(BaseModel):
     kv_cache_gb: float | None = Field(None, gt=0)
     """The size of the KV cache. By default 4 on a CPU, or half of the free memory if
     that is less, and what is left on a GPU.
+    """
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """The type of the KV cache. auto is --dtype. int8 holds nearly twice the tokens of
+    bfloat16, and changes the results a little.
     """
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory to fill, when --kv-cache-gb is not given."""

@@ -68,7 +68,9 @@ class Diagnosis:
             yield Finding("context", f"{engine.capacity.context} tokens")
             groups = len(engine.executor.layout.groups)
             tokens = engine.capacity.blocks // groups * BLOCK_SIZE
-            yield Finding("KV cache", f"{tokens} tokens, for all requests together")
+            form = " in int8" if self._config.kv_cache_dtype == "int8" else ""
+            size = f"{tokens} tokens{form}, for all requests together"
+            yield Finding("KV cache", size)
 
     @torch.inference_mode()
     def _start(self) -> Engine:

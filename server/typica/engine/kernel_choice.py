@@ -1,6 +1,7 @@
 """Chooses the kernels that serve, and puts plain torch in place of any that fail."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -46,7 +47,7 @@ class KernelChoice:
         if tuned and choice.device.type == "cpu":
             # The CPU's kernels have layouts of their own. So they stand or fall
             # together, and must be checked before any weight is packed.
-            why_not_tuned = _first_failure(new_kernels(tuned=True))
+            why_not_tuned = _first_failure(new_kernels(tuned=True), config)
         if why_not_tuned:
             tuned = False
             self.fallbacks |= dict.fromkeys([*PRIMITIVES, "graphs"], why_not_tuned)
@@ -78,9 +79,13 @@ class KernelChoice:
         logger.warning("Steps will run without graphs, which is slower. %s", reason)
 
 
-def _first_failure(kernels: Kernels) -> str | None:
+def _first_failure(kernels: Kernels, config: EngineConfig) -> str | None:
     if kernels.name == "reference":
         return None
-    for failure in check_kernels(kernels, small_workload(kernels)).values():
+    workload = small_workload(kernels)
+    if config.kv_cache_dtype == "int8":
+        attentions = [replace(layer, int8_cache=True) for layer in workload.attentions]
+        workload = replace(workload, attentions=attentions)
+    for failure in check_kernels(kernels, workload).values():
         return f"{failure} {_PLEASE_REPORT}"
     return None

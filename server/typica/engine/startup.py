@@ -55,6 +55,8 @@ def start_engine(
         decoder = load_decoder(
             checkpoint, choice.kernels, wished.context, to_int8=to_int8
         )
+        if config.kv_cache_dtype == "int8":
+            decoder = decoder.with_int8_cache()
         if not decoder.replayable:
             gc.collect()  # what transformers left must go before memory is measured
         choice.check_on(decoder.workload)
