@@ -73,6 +73,9 @@ MODELS = {
     "SmolLM2-135M": Model(576, 1536, 49152, Attention(9, 3, 64, 1.0)),
     "GPT-2": GPT_2,
 }
+for name in ("Llama-3.1-8B", "Gemma-2-9B", "Phi-3-mini", "GPT-2"):
+    attention = replace(MODELS[name].attention, int8_cache=True)
+    MODELS[f"{name}, int8 cache"] = replace(MODELS[name], attention=attention)
 # These have the usual vocabulary, the largest, and one of an odd size.
 SAMPLED = ["Llama-3.1-8B", "Gemma-3-4B", "GPT-2"]
 
