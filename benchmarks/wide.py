@@ -4,8 +4,6 @@ worst gap.
 
 import argparse
 import asyncio
-import json
-import math
 import re
 import statistics
 import subprocess
@@ -21,6 +19,7 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.floors import best_seconds
+from benchmarks.precision import losses
 from benchmarks.prose import LARGE_MODEL, MODEL, Prose, add_texts_option
 from benchmarks.sampler import EXTENDED, PENALTIES
 from benchmarks.tables import print_head, print_row
@@ -63,6 +62,12 @@ FEATURES = {
     "logprobs: 10": {"logprobs": 10},
     "trace": {"trace": True, **EXTENDED},
     "a JSON schema": {"guided_json": RECORDS},
+}
+PRECISIONS = {
+    "bfloat16": {},
+    "--dtype float32": {"dtype": "float32"},
+    "--kv-cache-dtype int8": {"kv_cache_dtype": "int8"},
+    "--quantization int8": {"quantization": "int8"},
 }
 
 
@@ -272,19 +277,14 @@ def peak_memory(process):
 
 
 def perplexity(prose):
-    print_head("weights", "perplexity")
-    texts = prose.texts(24, 1000)
-    for quantization in ("none", "int8"):
-        with servers.typica(
-            MODEL, "--dtype", "bfloat16", "--quantization", quantization
-        ) as server:
-            summaries = [
-                json.loads(server.post("/v1/analyze", {"text": text}))["summary"]
-                for text in texts
-            ]
-        mean = statistics.mean(math.log(summary["perplexity"]) for summary in summaries)
+    """Every row is compared with the first."""
+    print_head("SmolLM2-135M", "perplexity", "mean KL", "same likeliest token")
+    passages = [prose.tokenizer.encode(text) for text in prose.texts(24, 1000)]
+    for name, loss in zip(
+        PRECISIONS, losses(MODEL, PRECISIONS.values(), passages), strict=True
+    ):
         print_row(
-            "int8" if quantization == "int8" else "bfloat16", f"{math.exp(mean):.3f}"
+            name, f"{loss.perplexity:.3f}", f"{loss.kl:.5f}", f"{loss.agreement:.1%}"
         )
 
 
