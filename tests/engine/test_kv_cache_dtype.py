@@ -6,10 +6,12 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from tests.conftest import HAS_GPU, make_kernels
+from tests.conftest import HAS_GPU, make_kernels, needs_simulation
 from tests.engine.driving import decoder_of, logits_of, new_engine, request, run
 from tests.engine.traffic import PaddingKernels, alone, mixed_requests, outcome
 from tests.models import random_model, save_tiny_model, tiny_config
+from tests.simulated_cuda.device import T4
+from tests.simulated_cuda.runtime import simulated_cuda
 from typica.engine.config import EngineConfig
 from typica.engine.startup import start_engine
 from typica.kernels.cpu.backend import CpuKernels
@@ -119,12 +121,21 @@ def test_start_up_checks_attention_over_the_cache_that_will_serve(
 
 @pytest.mark.cuda
 def test_a_card_serves_from_graphs_and_agrees_with_the_cpu(tiny_folder):
-    from tests.simulated_cuda.runtime import simulated_cuda
-
     sizes = {"max_num_seqs": 2, "max_step_tokens": 8}
     expected = prompt_logprobs(start(tiny_folder, **sizes))
     with nullcontext() if HAS_GPU else simulated_cuda(), torch.inference_mode():
         engine = start(tiny_folder, device="cuda", **sizes)
         logprobs = prompt_logprobs(engine)
     assert engine.fallbacks == {} and engine.executor.replays
+    assert (logprobs - expected).abs().median() < 1e-3
+
+
+@pytest.mark.cuda
+@needs_simulation
+def test_an_old_card_keeps_the_same_cache_in_plain_torch(tiny_folder):
+    expected = prompt_logprobs(start(tiny_folder))
+    with simulated_cuda(T4), torch.inference_mode():
+        engine = start(tiny_folder, device="cuda", max_num_seqs=2)
+        logprobs = prompt_logprobs(engine)
+    assert engine.kernels.name == "reference"
     assert (logprobs - expected).abs().median() < 1e-3
