@@ -1,5 +1,5 @@
 """Times the sampler, the host's share of a step, and Llama-3.1-8B's shape through the
-server, on a GPU.
+server, on a GPU. It then times that shape as Q4_K_M beside bfloat16.
 
 The weights are random, so it downloads nothing.
 """
@@ -10,18 +10,24 @@ import random
 import statistics
 import string
 import tempfile
+import time
+from array import array
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from multiprocessing import get_context
 
 import torch
 
 from benchmarks import host, servers
 from benchmarks.floors import Machine, wait_for_device
+from benchmarks.q4_k_m import random_q4_k_m
 from benchmarks.sampler import EXTENDED, typical_sampling
 from benchmarks.shapes import LLAMA_8B, REHEARSAL
 from benchmarks.tables import print_head, print_row
 from typica.engine.config import EngineConfig
+from typica.engine.messages import Prompt, Request, Token
 from typica.engine.startup import start_engine
+from typica.sampling.params import SamplingParams
 from typica.text.tokenizer import byte_tokenizer
 
 WORKLOADS = [
@@ -29,6 +35,7 @@ WORKLOADS = [
     (64, 1000, 0.7),
 ]  # streams, context, and the share of the floor to reach
 NEW_TOKENS = 256
+QUANTIZED_STREAMS = (1, 16)
 # Random weights give nearly level logits. This temperature brings their entropy down to
 # a real model's.
 SHARP = {"temperature": 0.25}
@@ -75,7 +82,6 @@ def time_sampler(vocab_size):
 
 @torch.inference_mode()
 def time_in_process(folder, device, config):
-    """In a process of its own, so that its memory is free again for the server."""
     machine = Machine.measure(device)
     if device == "cuda":
         time_sampler(config.vocab_size)
@@ -88,6 +94,57 @@ def time_in_process(folder, device, config):
         engine, ["typical", "with penalties"], (1, 256), (200,), wait_for_device
     )
     return machine
+
+
+def in_a_new_process(function, *arguments):
+    """Its memory is then free again for whatever comes next."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        return apart.submit(function, *arguments).result()
+
+
+def engine_rate(engine, streams, context=125):
+    """Returns the tokens per second of greedy streams, from their first token on."""
+    prompts = [
+        Prompt(array("i", random.choices(range(256), k=context)), 0, choice)
+        for choice in range(streams)
+    ]
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    engine.add(Request(id=0, prompts=prompts, params=params, max_tokens=NEW_TOKENS))
+    while not any(isinstance(event, Token) for event in engine.step()):
+        pass
+    began = time.perf_counter()
+    tokens = 0
+    while not engine.is_idle:
+        tokens += sum(isinstance(event, Token) for event in engine.step())
+    return tokens / (time.perf_counter() - began)
+
+
+@torch.inference_mode()
+def engine_rates(folder, device, is_quantized):
+    settings = EngineConfig(
+        model=folder,
+        device=device,
+        load_format="dummy",
+        max_num_seqs=max(QUANTIZED_STREAMS),
+        max_model_len=1024,
+        kv_cache_gb=1,
+        # A rehearsal need not wait for the CPU's kernels to compile.
+        kernels="tuned" if device == "cuda" else "reference",
+    )
+    with random_q4_k_m() if is_quantized else nullcontext():
+        engine = start_engine(settings, byte_tokenizer())
+    if engine.fallbacks:
+        raise RuntimeError(f"Slower forms are in use: {engine.fallbacks}")
+    return [engine_rate(engine, streams) for streams in QUANTIZED_STREAMS]
+
+
+def time_quantized(folder, device):
+    dense = in_a_new_process(engine_rates, folder, device, False)
+    quantized = in_a_new_process(engine_rates, folder, device, True)
+    print("\nTokens per second in the engine. The target for one stream is 2x.")
+    print_head("streams", "bfloat16", "Q4_K_M", "ratio")
+    for streams, before, after in zip(QUANTIZED_STREAMS, dense, quantized, strict=True):
+        print_row(streams, f"{before:.0f}", f"{after:.0f}", f"{after / before:.2f}x")
 
 
 def random_prompts(count, length):
@@ -192,8 +249,7 @@ def main():
     print("A rehearsal on the CPU" if rehearse else torch.cuda.get_device_name())
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-            machine = apart.submit(time_in_process, folder, device, config).result()
+        machine = in_a_new_process(time_in_process, folder, device, config)
         with servers.typica(
             folder, "--load-format", "dummy", "--device", device
         ) as server:
@@ -204,6 +260,7 @@ def main():
                 )
             time_serving(server, config, machine)
             compare_seeded_texts(server)
+        time_quantized(folder, device)
 
 
 if __name__ == "__main__":

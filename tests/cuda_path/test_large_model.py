@@ -14,14 +14,10 @@ import torch
 from benchmarks.shapes import LLAMA_8B
 from tests.conftest import needs_simulation
 from tests.engine.driving import request
-from tests.simulated_cuda.runtime import simulated_cuda
-from typica.engine import kernel_choice, startup
+from tests.simulated_cuda.shapes_only import started_without_values
 from typica.engine.config import EngineConfig
 from typica.engine.messages import Failed, Finished
-from typica.kernels import check
-from typica.kernels.comparison import Comparison
 from typica.sampling.logprobs import LogprobOptions
-from typica.text.tokenizer import byte_tokenizer
 
 pytestmark = [pytest.mark.cuda, needs_simulation]
 
@@ -80,37 +76,14 @@ CLIENTS = [
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
-    """The engine and its device, and the kernels that had been compiled when the check
-    ended.
-    """
     folder = tmp_path_factory.mktemp("llama")
     LLAMA_8B.save_pretrained(folder)
     context = int(re.search(r"TYPICA_MAX_MODEL_LEN-(\d+)", COMPOSE.read_text())[1])
     config = EngineConfig(
         model=str(folder), device="cuda", load_format="dummy", max_model_len=context
     )
-    checked = set()
-
-    def check_and_note(*arguments):
-        failures = check.check_kernels(*arguments)
-        checked.update(device.compiled)
-        return failures
-
-    with (
-        simulated_cuda(values=False) as device,
-        torch.inference_mode(),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setattr(kernel_choice, "check_kernels", check_and_note)
-        # With no values there is nothing to compare, but each kernel must still be
-        # launched.
-        patch.setattr(
-            Comparison, "_compare", lambda self, run, *_, **__: run(self._tuned)
-        )
-        patch.setattr(torch, "allclose", lambda *_, **__: True)
-        engine = startup.start_engine(config, byte_tokenizer())
-        device.is_serving = True
-        yield engine, device, checked
+    with started_without_values(config) as result:
+        yield result
 
 
 def test_it_starts_with_composes_defaults_and_a_large_cache(started):

@@ -19,7 +19,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.quantized import random_weight
 from typica.kernels.operands import Attention, Band, Batch, Linear, Norm, Penalties
+from typica.kernels.weight import DenseWeight
 
 pytestmark = pytest.mark.cuda
 
@@ -79,6 +81,33 @@ for name in ("Llama-3.1-8B", "Gemma-2-9B", "Phi-3-mini", "GPT-2"):
 # These have the usual vocabulary, the largest, and one of an odd size.
 SAMPLED = ["Llama-3.1-8B", "Gemma-3-4B", "GPT-2"]
 
+
+@dataclass(frozen=True)
+class Quantized:
+    form: str
+    outputs: int
+    inputs: int
+    dtype: torch.dtype = torch.bfloat16
+    is_head: bool = False
+
+
+QUANTIZED = {
+    "Q4_K": Quantized("Q4_K", 28672, 4096),
+    "Q6_K": Quantized("Q6_K", 128256, 4096, is_head=True),
+    "Q8_0": Quantized("Q8_0", 4096, 14336),
+    "GPTQ": Quantized("act-order", 3584, 18944, torch.float16),
+}
+# These are compiled only for the oldest card, which has no FP8, and for the H100.
+RARER = {
+    "Q2_K": Quantized("Q2_K", 5120, 32768),
+    "Q5_K": Quantized("Q5_K", 4096, 14336),
+    "IQ4_XS": Quantized("IQ4_XS", 4096, 4096),
+    "FP8": Quantized("fp8", 4096, 4096),
+    "Q4_K in float32": Quantized("Q4_K", 2048, 2048, torch.float32),
+}
+WARM_UP_ROWS = [3, 11, 67]
+LATER_ROWS = [1, 8, 16, 64, 512]
+
 # Each step gives its tokens, its sequences and the width of its block tables.
 WARM_UP_STEPS = [(40, 2, 3), (2, 2, 300)]
 LATER_STEPS = [(1, 1, 1), (64, 64, 4096), (7, 7, 33), (2048, 1, 64), (99, 17, 500)]
@@ -125,8 +154,24 @@ def run_model(kernels, model, tokens, sequences, table_width):
     residual = kernels.embed(table, batch.positions)
     x = kernels.norm(residual, norm, kernels.norm(residual, norm))
     kernels.attend(qkv, attention, kernels.new_caches([[attention]], 4096)[0][0], batch)
-    kernels.linear(x, Linear(up, None, model.activation, gated=not model.classic))
-    kernels.logits(x[:sequences], Linear(table), model.soft_cap, logits)
+    is_gated = not model.classic
+    kernels.linear(x, Linear([DenseWeight(up)], None, model.activation, is_gated))
+    kernels.logits(x[:sequences], Linear([DenseWeight(table)]), model.soft_cap, logits)
+
+
+def quantized_like(form, outputs, inputs):
+    """Returns a weight of any size in that form, with no storage."""
+    sample = random_weight(form, 1, inputs).to(torch.device("meta"))
+    return sample.take_outputs(integers(outputs))
+
+
+def run_quantized(kernels, weight, rows, is_head):
+    x = empty(rows, weight.inputs, dtype=kernels.dtype)
+    if is_head:
+        kernels.embed(weight, integers(rows))
+        kernels.logits(x, Linear([weight]), 0.0, empty(rows, weight.outputs))
+    else:
+        kernels.linear(x, Linear([weight]))
 
 
 def run_sampler(kernels, vocab, rows):
@@ -191,6 +236,12 @@ def compile_everything(capability):
             run_model(kernels, model, tokens, sequences, table_width)
             if name in SAMPLED:
                 run_sampler(kernels, model.vocab, sequences)
+    for name, case in (QUANTIZED | (RARER if capability in (80, 90) else {})).items():
+        kernels = CudaKernels(torch.device("meta"), case.dtype)
+        weight = quantized_like(case.form, case.outputs, case.inputs)
+        for rows in WARM_UP_ROWS + LATER_ROWS:
+            late = rows in LATER_ROWS
+            run_quantized(kernels, weight, rows, case.is_head)
     return [{**origin, **resources(binary)} for binary, origin in compiled.items()]
 
 
@@ -204,12 +255,17 @@ def resources(binary):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     buffer_pattern = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x128xbf16"
     buffers = re.findall(buffer_pattern, binary.asm["ttgir"])
+    copy_pattern = r"cp\.async\.c[ag]\.shared\.global [^,]+, [^,]+, (\w+)"
+    copy_sizes = {int(size, 0) for size in re.findall(copy_pattern, binary.asm["ptx"])}
     return {
         "kernel": binary.name,
         "shared": binary.metadata.shared,
         "registers": registers,
         "stack": stack,
         "key_buffers": min(map(int, buffers), default=0),
+        "copy_sizes": sorted(copy_sizes),
+        "fetched_ahead": binary.asm["ttgir"].count("local_alloc : ()"),
+        "staged_operands": binary.asm["ttgir"].count("local_alloc %"),
     }
 
 
@@ -250,6 +306,28 @@ def test_attention_loads_the_next_keys_and_values_while_it_works(compiled):
         if (record["model"], record["kernel"]) == ("Llama-3.1-8B", "_attend")
     ]
     assert [record["key_buffers"] >= 2 for record in llama] == [True, True]
+
+
+def fused_products(compiled, *names):
+    return [
+        record
+        for record in compiled
+        if record["kernel"] == "_multiply" and record["model"] in names
+    ]
+
+
+@pytest.mark.parametrize(("name", "planes"), [("Q4_K", 1), ("Q6_K", 2), ("Q8_0", 1)])
+def test_the_fused_product_fetches_its_planes_and_rows_ahead(compiled, name, planes):
+    records = fused_products(compiled, name)
+    assert [record["fetched_ahead"] for record in records] == [planes + 1] * 2
+    # A tile of Q6_K's high plane has only 8 bytes for each thread.
+    sizes = [8, 16] if name == "Q6_K" else [16]
+    assert [record["copy_sizes"] for record in records] == [sizes] * 2
+
+
+def test_the_fused_product_decodes_straight_into_registers(compiled):
+    records = fused_products(compiled, *QUANTIZED, "Q2_K", "Q5_K", "IQ4_XS", "FP8")
+    assert {record["staged_operands"] for record in records} == {0}
 
 
 def test_no_kernel_spills_more_than_a_few_registers(compiled):

@@ -11,6 +11,7 @@ import torch
 import torch._dynamo  # which must see the real torch.cuda
 import triton
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 from triton.backends.compiler import GPUTarget
 
 from tests.simulated_cuda.device import (
@@ -196,15 +197,14 @@ def _patch_triton(patch, device):
 
     def launch(kernel, grid, *args, **options):
         name = kernel.__name__
-        tensors = [
-            arg for arg in (*args, *options.values()) if isinstance(arg, torch.Tensor)
-        ]
+        leaves = tree_leaves((args, options))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if not all(isinstance(tensor, DeviceTensor) for tensor in tensors):
             device.refuse(Kind.MIXED_DEVICES, name)
         assert all(grid) and all(size < 2**16 for size in grid[1:]), (
             f"{name} cannot have the grid {grid}"
         )
-        plain = [unwrap(arg) for arg in args]
+        plain = tree_map(unwrap, args)
         run = device.broken_kernels.get(
             name, partial(kernel.run, grid=grid, warmup=False)
         )

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from typica.errors import TypicaError, first_line
-from typica.kernels.comparison import Comparison, Disagreement
+from typica.kernels.comparison import Comparison, Disagreement, is_quantized
 from typica.kernels.interface import Kernels
 from typica.kernels.operands import Attention, Embeddings, Linear, Norm
+from typica.kernels.quantized import QuantizedWeight
+from typica.kernels.weight import Weight
 
 # The new tokens of two sequences: a long prompt beside a short one, a decode step, and
 # a mixed step. The long context is one that attention splits.
 _ATTENTION_STEPS = [[540, 3], [1, 1], [5, 1]]
 _LONGEST_WINDOW = 520  # so that the long context outgrows it
 _ROWS = 3
+# A GPU has two sizes of fused product for a quantized weight, and then expands it.
+_QUANTIZED_ROWS = (_ROWS, 11, 67)
 
 _Operand = TypeVar("_Operand")
 
@@ -80,21 +84,32 @@ def _checks(
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields each check with the name of its primitive."""
     for table in workload.tables:
-        if not isinstance(table, Tensor):
-            continue
         yield "embed", partial(comparison.embed, table, _ROWS)
-        yield "select", partial(comparison.select, table, _ROWS)
+        yield "select", partial(comparison.select, _plain_rows(table), _ROWS)
     for width, is_layer_norm in set(map(_kind_of_norm, workload.norms)):
         yield "norm", partial(comparison.norm, _ROWS, width, is_layer_norm)
     for linear in _one_of_each(workload.linears, _kind_of_linear):
-        yield "linear", partial(comparison.linear, linear, _ROWS)
-    yield "logits", partial(comparison.logits, workload.head, workload.soft_cap, _ROWS)
+        for rows in _row_counts(linear):
+            yield "linear", partial(comparison.linear, linear, rows)
+    head = workload.head
+    for rows in _row_counts(head):
+        yield "logits", partial(comparison.logits, head, workload.soft_cap, rows)
     for attention in _one_of_each(workload.attentions, _kind_of_attention):
         narrowed = replace(attention, window=min(attention.window, _LONGEST_WINDOW))
         yield "attend", partial(comparison.attention, narrowed, _ATTENTION_STEPS)
     vocab_size = workload.head.outputs
     for check in comparison.sampling_checks:
         yield check.__name__, partial(check, _ROWS, vocab_size)
+
+
+def _plain_rows(table: Embeddings) -> Tensor:
+    if isinstance(table, QuantizedWeight):
+        return table.narrow("outputs", 0, min(_ROWS, table.outputs)).dense()
+    return table
+
+
+def _row_counts(linear: Linear) -> Sequence[int]:
+    return _QUANTIZED_ROWS if is_quantized(linear) else [_ROWS]
 
 
 def _one_of_each(
@@ -109,7 +124,15 @@ def _kind_of_norm(norm: Norm) -> tuple[int, bool]:
 
 
 def _kind_of_linear(linear: Linear) -> Hashable:
-    return linear.outputs, linear.inputs, linear.activation, linear.gated
+    parts = tuple(map(_kind_of_weight, linear.parts))
+    return parts, linear.bias is not None, linear.activation, linear.gated
+
+
+def _kind_of_weight(weight: Weight) -> Hashable:
+    shape = (weight.outputs, weight.inputs)
+    if not isinstance(weight, QuantizedWeight):
+        return shape
+    return shape, weight.format, weight.span, weight.input_order is not None
 
 
 def _kind_of_attention(attention: Attention) -> Hashable:

@@ -14,10 +14,12 @@ from typica.kernels.operands import (
     Attention,
     Band,
     Batch,
+    Embeddings,
     Linear,
     Norm,
     Penalties,
 )
+from typica.kernels.quantized import QuantizedWeight
 from typica.kernels.reference import ReferenceKernels
 from typica.kernels.weight import DenseWeight
 
@@ -27,6 +29,10 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 class Disagreement(Exception):
     """A tuned primitive gave another result than its plain form."""
+
+
+def is_quantized(linear: Linear) -> bool:
+    return any(isinstance(part, QuantizedWeight) for part in linear.parts)
 
 
 class Comparison:
@@ -54,7 +60,7 @@ class Comparison:
         weight = self._random(outputs, inputs) / math.sqrt(inputs)
         return Linear([DenseWeight(weight.to(dtype))], self._random(outputs).to(dtype))
 
-    def embed(self, table: Tensor, rows: int) -> None:
+    def embed(self, table: Embeddings, rows: int) -> None:
         ids = self._last_ids(table, rows)
         self._compare(lambda k: k.embed(table, ids, 1.5), 1e-6, equal_nan=True)
 
@@ -84,7 +90,11 @@ class Comparison:
 
     def linear(self, linear: Linear, rows: int) -> None:
         x = self._inputs_of(linear, rows)
-        self._compare(lambda k: k.linear(x, k.pack(linear)), equal_nan=True)
+        self._compare(
+            lambda k: k.linear(x, k.pack(linear)),
+            equal_nan=True,
+            by_column=is_quantized(linear),
+        )
 
     def logits(self, head: Linear, soft_cap: float, rows: int) -> None:
         x = self._inputs_of(head, rows)
@@ -192,12 +202,21 @@ class Comparison:
         tolerance: float | None = None,
         *,
         equal_nan: bool = False,
+        by_column: bool = False,
     ) -> None:
-        """`equal_nan` is for real weights, whose NaN is no fault of the kernel."""
+        """`equal_nan` is for real weights, whose NaN is no fault of the kernel.
+
+        `by_column` is for a product that may round its operands. Its error then grows
+        with an output's weights, even in a row in which their terms cancel.
+        """
         if tolerance is None:
             tolerance = TOLERANCE[self._tuned.dtype]
         expected = run(self._reference).float()
         actual = run(self._tuned).float()
+        if by_column:
+            sizes = expected.nan_to_num(0, 0, 0).abs().amax(0).clamp(min=1)
+            expected = expected / sizes
+            actual = actual / sizes
         if not torch.allclose(actual, expected, tolerance, tolerance, equal_nan):
             wrong = ~torch.isclose(actual, expected, tolerance, tolerance, equal_nan)
             raise Disagreement(f"{actual[wrong]} in place of {expected[wrong]}")
@@ -229,8 +248,9 @@ class Comparison:
         logits[:, 1::5] = -math.inf
         return logits
 
-    def _last_ids(self, table: Tensor, count: int) -> Tensor:
-        return self._integers([(-1 - 2 * index) % len(table) for index in range(count)])
+    def _last_ids(self, table: Embeddings, count: int) -> Tensor:
+        tokens = table.outputs if isinstance(table, QuantizedWeight) else len(table)
+        return self._integers([(-1 - 2 * index) % tokens for index in range(count)])
 
     def _inputs_of(self, linear: Linear, rows: int) -> Tensor:
         """Returns inputs that give outputs of about 1, whatever the weights."""

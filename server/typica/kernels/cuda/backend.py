@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from typica.kernels.cuda import layers
+from typica.kernels.cuda import expand, layers, products
 from typica.kernels.cuda.attention import PagedAttention
 from typica.kernels.cuda.band import keep_band
 from typica.kernels.cuda.cache_write import CacheViews, write_cache
@@ -26,6 +25,7 @@ from typica.kernels.operands import (
     Penalties,
     RowStats,
 )
+from typica.kernels.quantized import QuantizedWeight
 from typica.kernels.reference import ReferenceKernels
 
 
@@ -64,8 +64,8 @@ class CudaKernels(Kernels):
         return self._plain.new_caches(groups, blocks)
 
     def embed(self, table: Embeddings, ids: Tensor, scale: float = 1.0) -> Tensor:
-        if not isinstance(table, Tensor):
-            return self._plain.embed(table, ids, scale)
+        if isinstance(table, QuantizedWeight):
+            return expand.embed(table, ids, scale)
         return layers.embed(table, ids, scale)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -75,13 +75,13 @@ class CudaKernels(Kernels):
         return layers.add_and_norm(x, norm, update, self.dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        y = functional.linear(x, linear.parts[0].dense(), linear.bias)
+        y = products.linear(x, linear)
         if linear.activation is None:
             return y
         return layers.activate(y, linear.activation, linear.gated)
 
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
-        layers.logits(x, head, soft_cap, out)
+        products.logits(x, head, soft_cap, out)
 
     def attend(
         self, qkv: Tensor, attention: Attention, cache: KVCache, batch: Batch

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from typica.kernels.cuda.elementwise import soft_capped
-from typica.kernels.operands import Activation, Linear, Norm
+from typica.kernels.operands import Activation, Norm
 
 _COLUMNS_PER_PROGRAM = 1024
 _NORM_COLUMNS_PER_WARP = 256
@@ -65,20 +65,22 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return out
 
 
-def logits(x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
-    """Writes the output layer to `out`, with no rounding below float32."""
+def logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, soft_cap: float, out: Tensor
+) -> None:
+    """Writes a dense output layer to `out`, with no rounding below float32."""
     rows = len(x)
-    weight = head.parts[0].dense()
     vocab, width = weight.shape
     # Row tiles vary fastest, so those that share a slice of the weight find it in L2.
     grid = (triton.cdiv(rows, _LOGITS_ROWS), triton.cdiv(vocab, _LOGITS_TOKENS))
     _logits[grid](
         x,
         weight,
-        head.bias,
+        bias,
         out,
         soft_cap or None,
         rows,
+        OUT_STRIDE=out.stride(0),
         VOCAB=vocab,
         WIDTH=width,
         ROWS=_LOGITS_ROWS,
@@ -171,6 +173,7 @@ def _logits(
     out: tl.tensor,
     soft_cap: tl.tensor,
     row_count: int,
+    OUT_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -196,4 +199,4 @@ def _logits(
         total += tl.load(bias + tokens, token_mask).to(tl.float32)
     if soft_cap is not None:
         total = soft_capped(total, soft_cap)
-    tl.store(out + rows * VOCAB + tokens, total, row_mask & token_mask)
+    tl.store(out + rows * OUT_STRIDE + tokens, total, row_mask & token_mask)
