@@ -9,11 +9,17 @@ from tests.conftest import needs_simulation
 from tests.engine.driving import request, run
 from tests.simulated_cuda.shapes_only import started_without_values
 from typica.engine.config import EngineConfig
+from typica.model import executor
+from typica.model.graphs import graph_shapes
 
 pytestmark = [pytest.mark.cuda, needs_simulation]
 
 
-def test_it_serves_32k_of_context_with_the_default_options(tmp_path):
+def test_it_serves_32k_of_context_with_the_default_options(tmp_path, monkeypatch):
+    # Simulating every graph is slow. They share the memory of the first and largest.
+    monkeypatch.setattr(
+        executor, "graph_shapes", lambda *arguments: graph_shapes(*arguments)[::12]
+    )
     MISTRAL_24B.save_pretrained(tmp_path)
     config = EngineConfig(model=str(tmp_path), device="cuda", load_format="dummy")
     with random_q4_k_m(), started_without_values(config) as (engine, device, checked):

@@ -13,7 +13,7 @@ from tests.quantized import random_weight
 from tests.simulated_cuda.runtime import simulated_cuda
 from typica.engine.config import EngineConfig
 from typica.engine.startup import start_engine
-from typica.kernels.cuda import products
+from typica.kernels.cuda import expand, fused_product, products
 from typica.kernels.weight import DenseWeight
 from typica.model.tensor_sources import RandomTensors
 from typica.text.tokenizer import byte_tokenizer
@@ -45,6 +45,11 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(RandomTensors, "weight", mixed_weight)
     # Steps of 8 tokens are then expanded, as a prompt's are.
     monkeypatch.setattr(products, "_MOST_FUSED_ROWS", 4)
+    if not HAS_GPU:
+        # The interpreter's time goes by the number of programs.
+        tiling = fused_product.Tiling(rows=32, outputs=256, groups=8, warps=4, stages=1)
+        monkeypatch.setattr(fused_product, "_FOR_FLOAT32", tiling)
+        monkeypatch.setattr(expand, "_OUTPUTS_PER_PROGRAM", 256)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     tiny_config("llama", **sizes, **heads).save_pretrained(tmp_path)

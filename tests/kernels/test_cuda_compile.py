@@ -236,7 +236,9 @@ def compile_everything(capability):
             run_model(kernels, model, tokens, sequences, table_width)
             if name in SAMPLED:
                 run_sampler(kernels, model.vocab, sequences)
-    for name, case in (QUANTIZED | (RARER if capability in (80, 90) else {})).items():
+    cases = QUANTIZED | RARER if capability in (80, 90) else QUANTIZED
+    for name in cases:
+        case = cases[name]
         kernels = CudaKernels(torch.device("meta"), case.dtype)
         weight = quantized_like(case.form, case.outputs, case.inputs)
         for rows in WARM_UP_ROWS + LATER_ROWS:

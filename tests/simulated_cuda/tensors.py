@@ -4,7 +4,7 @@ them.
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.simulated_cuda.device import Kind
 
@@ -159,7 +159,14 @@ class Dispatcher(TorchDispatchMode):
             device.launch(compute if device.values else None, memory)
             return kwargs.get("out", args[0] if args else None)
 
-        result = compute()
+        if device.recording and operation is aten.index.Tensor:
+            # A capture runs nothing, so the indices may still hold rubbish.
+            source, indices = plain_args
+            result = operation(
+                source, tree_map_only(torch.Tensor, torch.zeros_like, indices)
+            )
+        else:
+            result = compute()
         wrapped = tree_map(lambda value: self._wrap(value, on_device), result)
         if not operation.is_view and "empty" not in operation.__name__:
             recompute = (

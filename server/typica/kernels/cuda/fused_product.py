@@ -21,7 +21,7 @@ from typica.kernels.quantized import QuantizedWeight
 
 
 class Tiling(NamedTuple):
-    """The sizes that the product is compiled for. `benchmarks/tiles.py` tries others."""
+    """The sizes that the product is compiled for, which `benchmarks.tiles` tunes."""
 
     rows: int
     outputs: int
