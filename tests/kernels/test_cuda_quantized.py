@@ -35,16 +35,19 @@ def compare_all(kernels, weight):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form(cuda, form):
-    compare_all(cuda, random_weight(form, outputs=37, inputs=768))
+def test_every_form_in_bfloat16(form, monkeypatch):
+    if not HAS_GPU:
+        from tests.simulated_cuda import bfloat16
+
+        bfloat16.install(monkeypatch)
+    weight = random_weight(form, outputs=19, inputs=768)
+    compare_all(make_kernels("cuda", torch.bfloat16), weight)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("form", ["Q4_K", "Q6_K", "IQ4_XS", "fp8"])
-def test_the_other_types_of_activation(form):
-    weight = random_weight(form, outputs=9, inputs=256)
-    compare_all(make_kernels("cuda", torch.float32), weight)
-    if HAS_GPU:
-        compare_all(make_kernels("cuda", torch.bfloat16), weight)
+def test_the_other_types_of_activation(form, dtype):
+    compare_all(make_kernels("cuda", dtype), random_weight(form, outputs=9, inputs=256))
 
 
 @pytest.mark.parametrize(("inputs", "span"), [(32, 32), (576, 96), (608, 608)])
