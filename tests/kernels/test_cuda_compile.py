@@ -89,18 +89,20 @@ class Quantized:
     inputs: int
     dtype: torch.dtype = torch.bfloat16
     is_head: bool = False
+    has_bias: bool = False
+    soft_cap: float = 0.0
 
 
 QUANTIZED = {
     "Q4_K": Quantized("Q4_K", 28672, 4096),
     "Q6_K": Quantized("Q6_K", 128256, 4096, is_head=True),
     "Q8_0": Quantized("Q8_0", 4096, 14336),
-    "GPTQ": Quantized("act-order", 3584, 18944, torch.float16),
+    "GPTQ": Quantized("act-order", 3584, 18944, torch.float16, has_bias=True),
 }
 # These are compiled only for the oldest card, which has no FP8, and for the H100.
 RARER = {
     "Q2_K": Quantized("Q2_K", 5120, 32768),
-    "Q5_K": Quantized("Q5_K", 4096, 14336),
+    "an odd head": Quantized("int8", 50257, 608, is_head=True, soft_cap=30.0),
     "IQ4_XS": Quantized("IQ4_XS", 4096, 4096),
     "FP8": Quantized("fp8", 4096, 4096),
     "Q4_K in float32": Quantized("Q4_K", 2048, 2048, torch.float32),
@@ -165,13 +167,15 @@ def quantized_like(form, outputs, inputs):
     return sample.take_outputs(integers(outputs))
 
 
-def run_quantized(kernels, weight, rows, is_head):
+def run_quantized(kernels, case, weight, rows):
     x = empty(rows, weight.inputs, dtype=kernels.dtype)
-    if is_head:
+    bias = empty(weight.outputs, dtype=kernels.dtype) if case.has_bias else None
+    layer = Linear([weight], bias)
+    if case.is_head:
         kernels.embed(weight, integers(rows))
-        kernels.logits(x, Linear([weight]), 0.0, empty(rows, weight.outputs))
+        kernels.logits(x, layer, case.soft_cap, empty(rows, weight.outputs))
     else:
-        kernels.linear(x, Linear([weight]))
+        kernels.linear(x, layer)
 
 
 def run_sampler(kernels, vocab, rows):
@@ -243,7 +247,7 @@ def compile_everything(capability):
         weight = quantized_like(case.form, case.outputs, case.inputs)
         for rows in WARM_UP_ROWS + LATER_ROWS:
             late = rows in LATER_ROWS
-            run_quantized(kernels, weight, rows, case.is_head)
+            run_quantized(kernels, case, weight, rows)
     return [{**origin, **resources(binary)} for binary, origin in compiled.items()]
 
 
@@ -328,7 +332,7 @@ def test_the_fused_product_fetches_its_planes_and_rows_ahead(compiled, name, pla
 
 
 def test_the_fused_product_decodes_straight_into_registers(compiled):
-    records = fused_products(compiled, *QUANTIZED, "Q2_K", "Q5_K", "IQ4_XS", "FP8")
+    records = fused_products(compiled, *QUANTIZED, "Q2_K", "IQ4_XS", "FP8")
     assert {record["staged_operands"] for record in records} == {0}
 
 
