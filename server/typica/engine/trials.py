@@ -69,12 +69,14 @@ def _prompts_of_full_step(capacity: Capacity) -> _Prompts:
 
 
 def _run_largest(engine: Engine) -> None:
-    """Runs the most tokens, the most scored tokens, and the most sequences."""
+    """Runs the most sequences, the most tokens, and the most scored tokens."""
     full_step = _prompts_of_full_step(engine.capacity)
     full_batch = _Prompts(engine.capacity.max_sequences, length=1)
+    # The first draw allocates the penalties' tables for good. After a full step, they
+    # would take memory that the next such step needs again.
+    _run(engine, full_batch, _MOST_ALTERNATIVES, scores_prompts=False)
     _run(engine, full_step, _MOST_ALTERNATIVES, scores_prompts=False)
     _run(engine, full_step, _MOST_ALTERNATIVES, scores_prompts=True)
-    _run(engine, full_batch, _MOST_ALTERNATIVES, scores_prompts=False)
 
 
 def _run(
