@@ -67,6 +67,16 @@ def test_rounding_costs_under_one_percent_and_no_row_depends_on_another(form, dt
         assert torch.equal(product(kernels, linear, x[-rows:]), together[-rows:])
 
 
+@pytest.mark.parametrize("form", ["Q4_K", "Q6_K", "Q8_0", "fp8"])
+def test_the_output_layer_loses_next_to_nothing_in_rounding(form):
+    head = Linear([random_weight(form, 70, 512)])
+    x = random_rows(11, 512)
+    logits = torch.empty(11, 70)
+    ROUNDING.logits(x, ROUNDING.pack(head), 0.0, logits)
+    expected = product(REFERENCE, head, x)
+    assert (logits - expected).norm() < 5e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("form", ["Q4_K", "Q6_K"])
 def test_a_number_that_is_not_finite_spoils_its_own_row_alone(form, value):

@@ -30,7 +30,7 @@ from typica.kernels.weight import DenseWeight
 
 # All of a prompt's attention scores, or a whole layer in float32, could take gigabytes.
 _SCORES_AT_ONCE = 2**25
-_OUTPUTS_AT_ONCE = 8192
+_WEIGHTS_AT_ONCE = 2**24
 
 
 class ReferenceKernels(Kernels):
@@ -204,10 +204,11 @@ def use_plain_form(kernels: Kernels, primitive: str) -> None:
 
 
 def _multiply_in_float32(x: Tensor, linear: Linear, out: Tensor) -> None:
+    at_once = math.ceil(_WEIGHTS_AT_ONCE / linear.inputs)
     first_output = 0
     for part in linear.parts:
-        for start in range(0, part.outputs, _OUTPUTS_AT_ONCE):
-            length = min(_OUTPUTS_AT_ONCE, part.outputs - start)
+        for start in range(0, part.outputs, at_once):
+            length = min(at_once, part.outputs - start)
             weights = part.narrow("outputs", start, length).dense().float()
             columns = out.narrow(1, first_output + start, length)
             columns.copy_(functional.linear(x.float(), weights))

@@ -3,8 +3,11 @@
 Each block of 32 numbers gets a scale of its own. So no row depends on another, and one
 large number costs the precision of its own block only.
 
-The result has a *record* for each block of each row. A tile's records lie in the order
-in which its product reads them: `[tiles, blocks, tile rows]`.
+For the output layer, each row gets a second *part*, which holds what rounding took from
+it. That layer's rounding would otherwise move the logits as much as all the others'.
+
+The result has a *record* for each block of each part. A tile's records lie in the
+order in which its product reads them: `[tiles, blocks, tile rows]`.
 """
 
 from typing import NamedTuple
@@ -27,6 +30,7 @@ from typica.kernels.cpu.memory import (
 )
 from typica.kernels.cpu.vector import (
     LANES,
+    Vector,
     absolute,
     as_words,
     fma,
@@ -63,6 +67,7 @@ class ActivationsJob(NamedTuple):
     input_order: int  # [inputs], int32, if the weights' columns are shuffled
     records: int
     tile_rows: int
+    parts: int  # of each row; they are consecutive rows of a tile
     rounds: int
     zero: int
     has_two_groups: int  # in each block
@@ -78,17 +83,20 @@ def prepare_activations(job: ActivationsJob, task: int, scratch: int) -> None:
         if job.input_order:
             _reorder(x, job.input_order, scratch)
             x = float_matrix(scratch, width)
-        tile, row_in_tile = divmod(row, job.tile_rows)
+        tile, row_in_tile = divmod(row * job.parts, job.tile_rows)
         for block in range(blocks):
             index = (tile * blocks + block) * job.tile_rows + row_in_tile
             record = job.records + index * record_size
-            numbers = submatrix(x, 0, block * BLOCK, BLOCK)
+            first = load(x, 0, block * BLOCK)
+            second = load(x, 0, block * BLOCK + LANES)
             if job.rounds:
-                _round_block(job, numbers, record)
+                for part in range(job.parts):
+                    own_record = record + part * record_size
+                    first, second = _round_block(job, first, second, own_record)
             else:
                 out = float_matrix(record, BLOCK)
-                store(out, 0, 0, load(numbers, 0, 0))
-                store(out, 0, LANES, load(numbers, 0, LANES))
+                store(out, 0, 0, first)
+                store(out, 0, LANES, second)
 
 
 @inline
@@ -103,18 +111,17 @@ def _reorder(x: Matrix, order: int, out: int) -> None:
 
 
 @inline
-def _round_block(job: ActivationsJob, numbers: Matrix, record: int) -> None:
-    first = load(numbers, 0, 0)
-    second = load(numbers, 0, LANES)
+def _round_block(
+    job: ActivationsJob, first: Vector, second: Vector, record: int
+) -> tuple[Vector, Vector]:
+    """Writes the record of a block's two halves, and returns what they have lost."""
     largest = reduce_max(maximum(absolute(first), absolute(second)))
     inverse = _LARGEST_LEVEL / max(largest, 1e-30)
-    first = fma(first, inverse, _ROUNDER)
-    second = fma(second, inverse, _ROUNDER)
-    store_low_bytes(record, as_words(first))
-    store_low_bytes(record + LANES, as_words(second))
+    first_levels = _store_levels(first, inverse, record)
+    second_levels = _store_levels(second, inverse, record + LANES)
 
-    first_sum = reduce_sum(first - _ROUNDER)
-    second_sum = reduce_sum(second - _ROUNDER)
+    first_sum = reduce_sum(first_levels)
+    second_sum = reduce_sum(second_levels)
     total = first_sum + second_sum
     # An int8 cannot be NaN, so the scale carries any that the block had.
     scale = largest / _LARGEST_LEVEL + 0 * total
@@ -128,3 +135,12 @@ def _round_block(job: ActivationsJob, numbers: Matrix, record: int) -> None:
     else:
         write_float(terms, 0, scale * first_sum)
         write_float(terms, 1, scale * second_sum)
+    return fma(first_levels, -scale, first), fma(second_levels, -scale, second)
+
+
+@inline
+def _store_levels(numbers: Vector, inverse_scale: float, address: int) -> Vector:
+    """Stores the nearest int8 of each scaled number, and returns those as floats."""
+    shifted = fma(numbers, inverse_scale, _ROUNDER)
+    store_low_bytes(address, as_words(shifted))
+    return shifted - _ROUNDER

@@ -19,9 +19,9 @@ from typica.kernels.cpu.jobs import (
     address,
     linear_job,
     matrix,
+    new_records,
     norm_weights,
     quantized_lookup_job,
-    records_shape,
 )
 from typica.kernels.cpu.layers import (
     ROWS_PER_TASK,
@@ -145,13 +145,21 @@ class CpuKernels(Kernels):
         assert isinstance(linear, PackedLinear)
         dtype = self.dtype if linear.activation else torch.float32
         out = self._pool.empty(x.shape[0], linear.width, dtype)
-        self._multiply(x, linear, 0.0, out)
+        if linear.gated and len(linear.packed_parts) == 2:
+            gate, up = linear.packed_parts
+            gates = self._pool.empty(x.shape[0], linear.width, torch.float32)
+            self._multiply(x, [gate], Epilogue(matrix(gates), linear.activation))
+            self._multiply(x, [up], Epilogue(matrix(out), gates=matrix(gates)))
+        else:
+            epilogue = Epilogue(matrix(out), linear.activation)
+            self._multiply(x, linear.packed_parts, epilogue)
         return out
 
     @recordable
     def logits(self, x: Tensor, head: Linear, soft_cap: float, out: Tensor) -> None:
         assert isinstance(head, PackedLinear)
-        self._multiply(x, head, soft_cap, out)
+        epilogue = Epilogue(matrix(out), soft_cap=soft_cap)
+        self._multiply(x, head.packed_parts, epilogue, is_head=True)
 
     @recordable
     def attend(
@@ -231,30 +239,24 @@ class CpuKernels(Kernels):
         return out
 
     def _multiply(
-        self, x: Tensor, linear: PackedLinear, soft_cap: float, out: Tensor
+        self,
+        x: Tensor,
+        parts: Sequence[PackedPart],
+        epilogue: Epilogue,
+        *,
+        is_head: bool = False,
     ) -> None:
-        activation = linear.activation
-        if linear.gated and len(linear.packed_parts) == 2:
-            gate, up = linear.packed_parts
-            gates = self._pool.empty(x.shape[0], linear.width, torch.float32)
-            self._multiply_part(x, gate, Epilogue(matrix(gates), activation))
-            self._multiply_part(x, up, Epilogue(matrix(out), gates=matrix(gates)))
-            return
-        rest = matrix(out)
-        for part in linear.packed_parts:
-            columns = rest._replace(width=part.width)
-            self._multiply_part(x, part, Epilogue(columns, activation, soft_cap))
-            rest = rest._replace(address=rest.address + part.width * rest.item_size)
-
-    def _multiply_part(self, x: Tensor, part: PackedPart, epilogue: Epilogue) -> None:
-        rows = x.shape[0]
-        records = None
-        if isinstance(part.panels, QuantizedPanels):
-            records = self._pool.empty(*records_shape(x, part.panels), torch.uint8)
-            preparation = activations_job(x, part.panels, records)
-            self._submit(Operation.ACTIVATIONS, _row_tasks(rows), preparation)
-        job = linear_job(x, part, records, epilogue)
-        self._submit(Operation.LINEAR, part.panels.bits.shape[0], job)
+        """Writes the parts' results side by side."""
+        for part in parts:
+            records = None
+            if isinstance(part.panels, QuantizedPanels):
+                records = new_records(self._pool, x, part.panels, is_head=is_head)
+                preparation = activations_job(x, part.panels, records)
+                self._submit(Operation.ACTIVATIONS, _row_tasks(x.shape[0]), preparation)
+            job = linear_job(x, part, records, epilogue)
+            self._submit(Operation.LINEAR, part.panels.bits.shape[0], job)
+            if part is not parts[-1]:
+                epilogue = epilogue.after(part.width)
 
     def _submit(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
         entry = program.encode(operation, tasks, job)

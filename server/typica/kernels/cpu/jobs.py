@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from typica.kernels.cpu.activations import BLOCK, ActivationsJob
+from typica.kernels.cpu.buffers import Pool
 from typica.kernels.cpu.dense_panels import DensePanels
 from typica.kernels.cpu.formats import Format
 from typica.kernels.cpu.layers import (
@@ -28,7 +29,7 @@ from typica.kernels.quantized import Coding, GroupValues, QuantizedWeight
 
 _ACTIVATIONS = {None: NO_ACTIVATION, "silu": SILU, "gelu_tanh": GELU_TANH}
 _NO_MATRIX = Matrix(address=0, width=0, stride=0, item_size=4)
-_DENSE = QuantizedProduct(0, 0, 0, 0, 0, 0)
+_DENSE = QuantizedProduct(0, 0, 0, 0, 0, 0, 0)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -57,11 +58,23 @@ class Epilogue(NamedTuple):
     soft_cap: float = 0.0
     gates: Matrix = _NO_MATRIX
 
+    def after(self, columns: int) -> "Epilogue":
+        """Returns the epilogue for the columns that follow the first so many."""
+        out = self.out
+        start = out.address + columns * out.item_size
+        return self._replace(out=out._replace(address=start, width=out.width - columns))
+
+
+class Records(NamedTuple):
+    """The prepared activations for a quantized part of a layer."""
+
+    tiles: Tensor  # a row of bytes for each
+    parts: int  # of each row of the activations
+
 
 def linear_job(
-    x: Tensor, part: PackedPart, records: Tensor | None, epilogue: Epilogue
+    x: Tensor, part: PackedPart, records: Records | None, epilogue: Epilogue
 ) -> LinearJob:
-    """`records` are the prepared activations, for a part that is quantized."""
     panels = part.panels
     if isinstance(panels, DensePanels):
         dense = panels
@@ -71,12 +84,14 @@ def linear_job(
         dense = DensePanels(Format.PLAIN, panels.bits)
         quantized = QuantizedProduct(
             function=panels.product.function.address,
-            records=address(records),
+            records=address(records.tiles),
+            parts=records.parts,
             tile_rows=panels.product.dot.tile_rows,
-            tile_size=records.shape[1],
+            tile_size=records.tiles.shape[1],
             spans=x.shape[1] // (BLOCK * panels.span_blocks),
             span_blocks=panels.span_blocks,
         )
+    out = epilogue.out
     starts, places, amounts = dense.remainders or (None, None, None)
     return LinearJob(
         x=matrix(x),
@@ -93,29 +108,33 @@ def linear_job(
         gated=part.gated,
         soft_cap=epilogue.soft_cap,
         gates=epilogue.gates,
-        out=epilogue.out,
+        out=Matrix(out.address, part.width, out.stride, out.item_size),
         rows=x.shape[0],
     )
 
 
-def records_shape(x: Tensor, panels: QuantizedPanels) -> tuple[int, int]:
-    """Returns the number of tiles, and the bytes of each tile's records."""
+def new_records(
+    pool: Pool, x: Tensor, panels: QuantizedPanels, *, is_head: bool
+) -> Records:
     rows, inputs = x.shape
     dot = panels.product.dot
+    parts = 2 if is_head and isinstance(dot, IntegerDot) else 1
+    tiles = math.ceil(rows * parts / dot.tile_rows)
     tile_size = inputs // BLOCK * dot.tile_rows * dot.record_size
-    return math.ceil(rows / dot.tile_rows), tile_size
+    return Records(pool.empty(tiles, tile_size, torch.uint8), parts)
 
 
 def activations_job(
-    x: Tensor, panels: QuantizedPanels, records: Tensor
+    x: Tensor, panels: QuantizedPanels, records: Records
 ) -> ActivationsJob:
     dot = panels.product.dot
     return ActivationsJob(
         x=matrix(x),
         rows=x.shape[0],
         input_order=address(panels.input_order),
-        records=address(records),
+        records=address(records.tiles),
         tile_rows=dot.tile_rows,
+        parts=records.parts,
         rounds=isinstance(dot, IntegerDot),
         zero=dot.zero,
         has_two_groups=panels.format.fine_group == BLOCK // 2,

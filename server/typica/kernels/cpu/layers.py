@@ -76,7 +76,8 @@ class QuantizedProduct(NamedTuple):
 
     function: int  # from `quantized_tile.py`
     records: int  # the activations, from `activations.py`
-    tile_rows: int
+    parts: int  # of each row
+    tile_rows: int  # counting each part
     tile_size: int  # of the records, in bytes
     spans: int
     span_blocks: int
@@ -214,7 +215,7 @@ def apply_panel(job: LinearJob, panel: int, scratch: int) -> None:
     address = job.panels + panel * job.panel_size
     quantized = job.quantized
     if quantized.function:
-        tile_rows = quantized.tile_rows
+        tile_rows = quantized.tile_rows // quantized.parts
         steps = quantized.spans * quantized.span_blocks
     else:
         tile_rows = TILE_ROWS
@@ -257,7 +258,7 @@ def _multiply_quantized(
     arguments = (
         sums.address,
         product.records + tile * product.tile_size,
-        rows,
+        rows * product.parts,
         panel.address,
         product.spans,
         product.span_blocks,
@@ -265,6 +266,11 @@ def _multiply_quantized(
         panel.prefetch_stride,
     )
     call_address(product.function, arguments)
+    if product.parts == 2:
+        for row in range(rows):
+            for column in range(0, PANEL_WIDTH, LANES):
+                both = load(sums, 2 * row, column) + load(sums, 2 * row + 1, column)
+                store(sums, row, column, both)
 
 
 @inline
