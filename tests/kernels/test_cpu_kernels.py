@@ -19,9 +19,8 @@ from typica.kernels.weight import DenseWeight
 def weights_read_back(weight):
     kernels = make_kernels("cpu", torch.bfloat16)
     packed = kernels.pack(Linear([DenseWeight(weight)]))
-    return packed, kernels.linear(
-        torch.eye(weight.shape[1], dtype=torch.bfloat16), packed
-    ).T
+    identity = torch.eye(weight.shape[1], dtype=torch.bfloat16)
+    return packed.packed_parts[0].panels, kernels.linear(identity, packed).T
 
 
 def test_the_compact_form_takes_three_quarters_and_loses_nothing():
@@ -32,7 +31,7 @@ def test_the_compact_form_takes_three_quarters_and_loses_nothing():
     weight[9, :20] = weight[9, :20] / 2**14
     packed, restored = weights_read_back(weight)
     assert (
-        packed.format == Format.COMPACT and packed.weight.nbytes == 0.75 * weight.nbytes
+        packed.format == Format.COMPACT and packed.bits.nbytes == 0.75 * weight.nbytes
     )
     assert len(packed.remainders.amounts) > 10
     # A remainder is summed in float32, so it is right to 2**-39 of the output's largest
