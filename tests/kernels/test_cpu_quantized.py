@@ -63,7 +63,7 @@ def test_rounding_costs_under_one_percent_and_no_row_depends_on_another(form, dt
     together = product(kernels, linear, x)
     expected = product(REFERENCE, linear, x.float())
     assert ((together - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
-    for rows in range(1, 10):
+    for rows in range(1, 17):
         assert torch.equal(product(kernels, linear, x[-rows:]), together[-rows:])
 
 

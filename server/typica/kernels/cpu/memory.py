@@ -243,13 +243,13 @@ def call_address(_: Any, address: Any, arguments: Any) -> Any:
 
 
 def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Emits a hint that fetches the cache line at `address` into the L2 cache."""
+    """Emits a hint that fetches the cache line at `address` into the L1 cache."""
     for_reading = I32(0)
-    into_l2 = I32(2)
+    into_l1 = I32(3)
     as_data = I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
     name = "llvm.prefetch.p0"
-    call(builder, name, ir.VoidType(), target, for_reading, into_l2, as_data)
+    call(builder, name, ir.VoidType(), target, for_reading, into_l1, as_data)
 
 
 @inline

@@ -10,6 +10,7 @@ groups, and then the words of each block's planes.
 """
 
 import hashlib
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -39,6 +40,7 @@ from typica.kernels.quantized import QuantizedFormat
 
 _WORD_SIZE = 4
 _STRIPS_AT_ONCE = 2
+_USUAL_SPAN_BLOCKS = 8  # where there are fine values
 _SOURCES = ["quantized_tile.py", "quantized_dots.py", "activations.py", "memory.py"]
 
 
@@ -140,9 +142,18 @@ class _TileEmitter:
     def _prefetch(self, block: ir.Value) -> None:
         operands = self._operands
         start = self._at(operands.prefetch_address, block, operands.prefetch_stride)
-        # The spare line covers the block's share of the scales.
-        for line in range(self._block_size // CACHE_LINE + self._block_groups):
+        # Leaving out even one line in forty would cost a tenth of the bandwidth.
+        for line in range(math.ceil(self._most_block_bytes / CACHE_LINE)):
             emit_prefetch(self._builder, self._at(start, line, CACHE_LINE))
+
+    @property
+    def _most_block_bytes(self) -> int:
+        """A block's words, and its share of the header if spans are of usual length."""
+        coarse = PANEL_WIDTH * sum(dtype.itemsize for dtype in self._dtypes)
+        if not self._format.fine_group:
+            return self._block_size + coarse
+        fine = PANEL_WIDTH * self._block_groups * len(self._dtypes)
+        return self._block_size + fine + coarse // _USUAL_SPAN_BLOCKS
 
     def _coarse_values(self, span: ir.Value) -> list[list[ir.Value]]:
         """Returns the scale of each strip, and then any offset of each strip."""
