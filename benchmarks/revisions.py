@@ -5,6 +5,7 @@ the difference that is looked for.
 """
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def checkout(revision):
 def serve_from(root, *options):
     command = [sys.executable, "-m", "typica", "serve", MODEL, "--dtype=bfloat16"]
     return servers.running([*command, *options], {"PYTHONPATH": str(root / "server")})
+
+
+def compile_kernels(root):
+    """A process that has compiled has another heap than one that found a cache."""
+    with serve_from(root) as server:
+        fields = {"max_tokens": 2, "bpe_dropout": 0.1, "dry_multiplier": 1}
+        server.post("/v1/completions", {"prompt": "Once upon a time", **fields})
 
 
 def compare(name, pair, new_input, work, seconds):
@@ -89,14 +97,18 @@ def main():
     parser = add_texts_option(argparse.ArgumentParser(description=__doc__))
     parser.add_argument("revision")
     parser.add_argument("--seconds", type=float, default=15, help="for each workload")
-    parser.add_argument("--only", default="", help="a part of the workloads' names")
+    parser.add_argument("--only", default="", help="a regex for the workloads' names")
     arguments = parser.parse_args()
     prose = Prose(MODEL, arguments.texts)
     print_head("workload", f"time beside {arguments.revision}", "error", "turns")
     with checkout(arguments.revision) as other:
+        compile_kernels(ROOT)
+        compile_kernels(other)
         for int8 in (False, True):
             chosen = [
-                one for one in comparisons(prose, int8) if arguments.only in one[0]
+                one
+                for one in comparisons(prose, int8)
+                if re.search(arguments.only, one[0])
             ]
             if not chosen:
                 continue
