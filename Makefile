@@ -4,7 +4,7 @@ CUDA ?= 13
 BIN := .venv/bin
 CONSTRAINTS := constraints.txt constraints-cuda$(CUDA).txt
 
-.PHONY: install serve test test-cuda lint docs bench bench-wide bench-peers gpu
+.PHONY: install serve test test-avx2 test-cuda lint docs bench bench-wide bench-peers gpu
 
 install: .venv/installed
 
@@ -22,6 +22,10 @@ serve: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+# Builds the CPU kernels for a processor with no AVX-512, whatever this one has.
+test-avx2: .venv/installed-dev
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest tests/kernels
 
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest -m cuda

@@ -5,11 +5,9 @@ It also checks that the two give the same token ids.
 
 import argparse
 import json
-import math
 import statistics
 import subprocess
 import tempfile
-from array import array
 from pathlib import Path
 
 import numpy as np
@@ -17,24 +15,17 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.gguf_speed import KINDS
+from benchmarks.precision import logprobs_of, start_executor
 from benchmarks.prose import LARGE_MODEL, Prose, add_texts_option
 from benchmarks.tables import print_head, print_row
-from typica.engine.config import EngineConfig
-from typica.engine.startup import start_engine
-from typica.kernels.operands import BLOCK_SIZE
-from typica.model.step import InputSlice, StepInput
 from typica.text.tokenizer import load_tokenizer
 
 PASSAGE_TOKENS = 250  # they fit in one step
 
 
-def typicas_logprobs(path, tokenizer, passages, **options):
-    config = EngineConfig(model=str(path), kv_cache_gb=0.5, **options)
-    executor = start_engine(config, tokenizer).executor
-    for ids in passages:
-        table = array("i", executor.blocks[: math.ceil(len(ids) / BLOCK_SIZE)])
-        step = StepInput([InputSlice(ids, 0, [table], draws=len(ids))])
-        yield executor.execute(step).draw_logits.log_softmax(-1)
+def typicas_logprobs(path, passages, dtype):
+    executor = start_executor(str(path), {"dtype": dtype})
+    return [logprobs_of(executor, 0, ids) for ids in passages]
 
 
 def llama_cpps_logprobs(path, python, texts, passages):
@@ -58,7 +49,7 @@ def main():
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
     parser.add_argument("--model", default=LARGE_MODEL)
     parser.add_argument("--kinds", nargs="+", default=KINDS)
-    parser.add_argument("--passages", type=int, default=8)
+    parser.add_argument("--passages", type=int, default=4)
     arguments = parser.parse_args()
     python = arguments.peers / "llama/bin/python"
     prose = Prose(arguments.model, arguments.texts)
@@ -69,8 +60,8 @@ def main():
         path = contenders.gguf_file(arguments.model, kind, python)
         tokenizer = load_tokenizer(str(path))
         passages = [tokenizer.encode(text) for text in texts]
-        exact = list(typicas_logprobs(path, tokenizer, passages, dtype="float32"))
-        ours = mean_kl(exact, typicas_logprobs(path, tokenizer, passages))
+        exact = typicas_logprobs(path, passages, "float32")
+        ours = mean_kl(exact, typicas_logprobs(path, passages, "auto"))
         theirs = mean_kl(exact, llama_cpps_logprobs(path, python, texts, passages))
         print_row(kind, f"{ours:.5f}", f"{theirs:.5f}")
 

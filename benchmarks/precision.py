@@ -28,19 +28,19 @@ class Loss(NamedTuple):
 @torch.inference_mode()
 def losses(model, settings, passages):
     """Returns a `Loss` for each of the settings, over passages of token ids."""
-    executors = [_start(model, changes) for changes in settings]
+    executors = [start_executor(model, changes) for changes in settings]
     sums = torch.zeros(len(executors), len(Loss._fields), dtype=torch.float64)
     for ids in passages:
         for start, chunk in _chunks(ids[:-1], executors[0]):
             targets = torch.tensor(ids[start + 1 : start + 1 + len(chunk)])
-            results = [_logprobs(executor, start, chunk) for executor in executors]
+            results = [logprobs_of(executor, start, chunk) for executor in executors]
             for row, logprobs in zip(sums, results, strict=True):
                 row += _summed_losses(logprobs, results[0], targets)
     means = sums / sum(len(ids) - 1 for ids in passages)
     return [Loss(math.exp(surprisal), *others) for surprisal, *others in means.tolist()]
 
 
-def _start(model, changes):
+def start_executor(model, changes):
     settings = {"device": "cpu", "dtype": "bfloat16", "kv_cache_gb": 0.5} | changes
     config = EngineConfig(model=model, **settings)
     return start_engine(config, byte_tokenizer()).executor
@@ -53,7 +53,8 @@ def _chunks(ids, executor):
     ]
 
 
-def _logprobs(executor, start, chunk):
+def logprobs_of(executor, start, chunk):
+    """The executor must have run the `start` tokens that come before the chunk."""
     groups = len(executor.layout.groups)
     length = math.ceil((start + len(chunk)) / BLOCK_SIZE)
     blocks = executor.blocks[: groups * length]

@@ -1,17 +1,11 @@
 """What is particular to the CPU kernels."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.conftest import make_kernels
 from typica.kernels.cpu.buffers import Pool
 from typica.kernels.cpu.formats import Format
-from typica.kernels.cpu.vector import HAS_AVX512
 from typica.kernels.operands import Linear, Norm
 from typica.kernels.weight import DenseWeight
 
@@ -66,15 +60,3 @@ def test_the_pool_lends_a_buffer_again_only_when_nothing_refers_to_it(keep_view)
     address = view.data_ptr()
     view = view if keep_view else None
     assert (pool.empty(4, 100, torch.float32).data_ptr() == address) != keep_view
-
-
-@pytest.mark.skipif(
-    not HAS_AVX512, reason="the other tests already ran without AVX-512"
-)
-def test_the_kernels_built_for_a_processor_with_avx2_only():
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", Path(__file__).parent]
-    result = subprocess.run(
-        command, env=os.environ | haswell, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout
