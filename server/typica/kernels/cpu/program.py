@@ -5,8 +5,8 @@ and its work is split into numbered *tasks*. A *program* is a list of encoded jo
 of which starts when every task of the one before is done.
 
 The threads share a job by work stealing. Each goes through its own share of the tasks
-and then takes from the others', so a thread that the system has paused holds up one
-task at most.
+and then takes from the others', so a thread that the system has paused holds up only
+the few that it has taken.
 """
 
 import hashlib
@@ -45,6 +45,7 @@ _FIELDS_OFFSET = 2 * _FIELD_SIZE
 _ENTRY_SIZE = 512
 _STRUCT_CODES = {int: "q", float: "d"}
 
+_MOST_TASKS_AT_ONCE = 8
 _SPINS_BEFORE_YIELD = 20_000
 # The worker calls nothing in these files, so a change to them needs no recompile.
 _HOST_FILES = {
@@ -221,12 +222,17 @@ def _run_job(
         share_end = ceil_div(tasks * (owner + 1), threads)
         taken_counter = counters + owner * CACHE_LINE
         finished = 0
-        while share_start + _atomic_load(taken_counter) < share_end:
-            task = share_start + _fetch_add(taken_counter, 1)
-            if task >= share_end:
-                break  # Another thread took the last task first.
-            _run_task(operation, entry + _FIELDS_OFFSET, task, scratch)
-            finished += 1
+        while True:
+            left = share_end - share_start - _atomic_load(taken_counter)
+            if left <= 0:
+                break
+            # An atomic addition stalls the stream of weights, so a thread takes several
+            # tasks at once. It takes fewer near the end, so that all finish together.
+            count = min(ceil_div(left, 8), _MOST_TASKS_AT_ONCE)
+            first = share_start + _fetch_add(taken_counter, count)
+            for task in range(first, min(first + count, share_end)):
+                _run_task(operation, entry + _FIELDS_OFFSET, task, scratch)
+                finished += 1
         if finished:
             _fetch_add(done_counter, finished)
 
