@@ -40,7 +40,7 @@ SILU = 1
 GELU_TANH = 2
 
 # Memory delivers about this many bytes in the time that it takes to answer.
-_PREFETCH_DISTANCE = 6144
+_PREFETCH_DISTANCE = 4096
 
 
 class LookupJob(NamedTuple):

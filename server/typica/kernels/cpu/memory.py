@@ -242,14 +242,16 @@ def call_address(_: Any, address: Any, arguments: Any) -> Any:
     return lowered(types.int64, [types.int64, arguments], emit)
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Emits a hint that fetches the cache line at `address` into the L1 cache."""
+def emit_prefetch(
+    builder: ir.IRBuilder, address: ir.Value, *, into_l1: bool = False
+) -> None:
+    """Emits a hint that fetches the cache line at `address` into L2, or into L1."""
     for_reading = I32(0)
-    into_l1 = I32(3)
+    locality = I32(3 if into_l1 else 2)
     as_data = I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
     name = "llvm.prefetch.p0"
-    call(builder, name, ir.VoidType(), target, for_reading, into_l1, as_data)
+    call(builder, name, ir.VoidType(), target, for_reading, locality, as_data)
 
 
 @inline

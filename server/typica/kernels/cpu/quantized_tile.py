@@ -144,7 +144,8 @@ class _TileEmitter:
         start = self._at(operands.prefetch_address, block, operands.prefetch_stride)
         # Leaving out even one line in forty would cost a tenth of the bandwidth.
         for line in range(math.ceil(self._most_block_bytes / CACHE_LINE)):
-            emit_prefetch(self._builder, self._at(start, line, CACHE_LINE))
+            address = self._at(start, line, CACHE_LINE)
+            emit_prefetch(self._builder, address, into_l1=True)
 
     @property
     def _most_block_bytes(self) -> int:
