@@ -17,8 +17,14 @@ from typica.engine.channel import Unframer
 from typica.engine.config import EngineConfig
 from typica.errors import TypicaError
 
-# Between steps, idle OpenMP threads should soon give their cores to the HTTP process.
-_ENVIRONMENT = {"GOMP_SPINCOUNT": "5000"}
+_ENVIRONMENT = {
+    # Between steps, idle OpenMP threads should soon give their cores to the HTTP side.
+    "GOMP_SPINCOUNT": "5000",
+    # Otherwise glibc may give a step's copies of the logits back to the system, and
+    # the next step would fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+}
 _PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
