@@ -105,7 +105,7 @@ def test_serving_with_a_preset_a_grammar_and_another_tokenizer(hub, repos, tmp_p
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "Other: " + CONTENTS
     tokenizer.save_pretrained(tmp_path / "tokenizer")
-    options = ["--kernels", "reference", "--dtype", "float32", "--kv-cache-gb", 0.01]
+    options = ["--dtype", "float32", "--kv-cache-gb", 0.01]
     options += ["--max-num-seqs", 2, "--tokenizer", tmp_path / "tokenizer"]
     environment = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(tmp_path)}
     model = "owner/several:Q4_0"

@@ -286,7 +286,7 @@ def test_over_http(tmp_path):
     model = save_quantized(tmp_path, GPTQ(sym=False, desc_act=True))
     logprobs = model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
     expected = logprobs[range(len(TOKENS) - 1), TOKENS[1:]].tolist()
-    options = ["--kernels", "reference", "--dtype", "float32", "--kv-cache-gb", "0.01"]
+    options = ["--dtype", "float32", "--kv-cache-gb", "0.01"]
     with serve(tmp_path, *options) as server:
         choice = server.complete(TOKENS, max_tokens=0, echo=True, logprobs=0)
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)

@@ -75,7 +75,7 @@ class _TileEmitter:
         self._rows = rows
         self._strips = range(PANEL_WIDTH // dot.lanes)
         self._block_groups = BLOCK // (format.fine_group or BLOCK)
-        self._block_size = format.coding.bits * PANEL_WIDTH * _WORD_SIZE
+        self._block_bytes = format.coding.bits * PANEL_WIDTH * _WORD_SIZE
         # The dtype of the coarse scales, and then that of any coarse offsets.
         self._dtypes = [format.scale_dtype]
         if format.offset_dtype:
@@ -92,7 +92,7 @@ class _TileEmitter:
         block_fines = PANEL_WIDTH * self._block_groups if self._format.fine_group else 0
         fines_size = builder.mul(operands.span_blocks, I64(block_fines))
         header_size = self._at(I64(coarse_size), fines_size, len(self._dtypes))
-        span_size = self._at(header_size, operands.span_blocks, self._block_size)
+        span_size = self._at(header_size, operands.span_blocks, self._block_bytes)
         with cgutils.for_range(builder, operands.spans) as span_loop:
             span = self._at(operands.panel, span_loop.index, span_size)
             coarse = self._coarse_values(span)
@@ -104,7 +104,7 @@ class _TileEmitter:
                 )
                 fines = [fine_scales, builder.add(fine_scales, fines_size)]
                 words = self._at(
-                    builder.add(span, header_size), index, self._block_size
+                    builder.add(span, header_size), index, self._block_bytes
                 )
                 self._emit_block(builder.add(first_block, index), words, coarse, fines)
 
@@ -152,9 +152,9 @@ class _TileEmitter:
         """A block's words, and its share of the header if spans are of usual length."""
         coarse = PANEL_WIDTH * sum(dtype.itemsize for dtype in self._dtypes)
         if not self._format.fine_group:
-            return self._block_size + coarse
+            return self._block_bytes + coarse
         fine = PANEL_WIDTH * self._block_groups * len(self._dtypes)
-        return self._block_size + fine + coarse // _USUAL_SPAN_BLOCKS
+        return self._block_bytes + fine + coarse // _USUAL_SPAN_BLOCKS
 
     def _coarse_values(self, span: ir.Value) -> list[list[ir.Value]]:
         """Returns the scale of each strip, and then any offset of each strip."""
